@@ -1,0 +1,1 @@
+"""Records, wire decoding, the journal and the DuckDB archive."""

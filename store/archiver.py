@@ -1,0 +1,167 @@
+"""The archiver: journals to tail files (a seal), and tail files to tables (a move).
+
+One works at a time, by file lock. All its state follows from the last batch, so it may be killed
+anywhere, and after any failure it is simply thrown away and made again.
+"""
+
+import heapq
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import itemgetter
+
+from tapeduck.store import database, schema
+from tapeduck.store.analyst import Analyst, AnalystFactory
+from tapeduck.store.decoder import Decoder, undecoded
+from tapeduck.store.folder import FORMAT_VERSION, Folder
+from tapeduck.store.journal.reader import Cursor, Entry, JournalReader, writers
+from tapeduck.store.pricing import Pricing
+from tapeduck.store.privacy.policy import Policy
+from tapeduck.store.records import Call, Exchange, Row
+from tapeduck.store.settings import StoreSettings
+from tapeduck.store.tables import move_tail, stored_progress
+from tapeduck.store.tail import Progress, batch_of, read_progress, write_batch
+
+log = logging.getLogger(__name__)
+
+Observer = Callable[[Sequence[Call], Sequence[Row]], None]
+
+_BATCH_BYTES = 24 << 20
+_BATCH_ENTRIES = 2000
+
+
+class Archiver:
+    """The caller must hold the archiver lock: see `duty.py`."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        settings: StoreSettings,
+        analyst: AnalystFactory | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        self.folder = folder
+        self._decoder = Decoder(Pricing(settings.models), settings.archiver.max_decoded_size)
+        self._policy = Policy(settings.privacy, self._decoder)
+        self._new_analyst, self._observer = analyst, observer
+        self._analyst: Analyst | None = None
+        self._progress = self._recover()
+        cursors = self._progress.cursors
+        self._readers = {writer: JournalReader(folder, writer, cursors[writer]) for writer in cursors}
+
+    def seal(self, until: float | None = None) -> bool:
+        """Puts what was journalled before `until` in one tail file. Returns False if more is waiting."""
+        until = until or time.time()
+        for writer in writers(self.folder) - self._readers.keys():
+            self._readers[writer] = JournalReader(self.folder, writer, Cursor())
+        calls: list[Call] = []
+        rows: list[Row] = []
+        is_all = True
+        for entry, is_full in self._entries(until):
+            if isinstance(entry, Row):
+                rows.append(entry)
+            else:
+                calls.append(self._admit(entry))
+            is_all &= not is_full
+        if calls or rows:
+            self._write(calls, rows)
+        self._trim()
+        return is_all
+
+    def seal_all(self) -> None:
+        until = time.time()
+        while not self.seal(until):
+            pass
+
+    def move(self, timeout: float, *, keep_tail: bool) -> None:
+        """Raises Busy if a reader holds the file. Without `keep_tail`, the views then stand alone."""
+        with database.writing(self.folder, timeout) as connection:
+            move_tail(connection, self.folder)
+            schema.install_views(connection, self.folder.tail if keep_tail else None)
+
+    def blank_journals(self) -> None:
+        """Leaves no sealed bytes in any journal, even where an open call keeps a segment alive."""
+        for reader in self._readers.values():
+            reader.blank()
+
+    def close(self) -> None:
+        analyst, self._analyst = self._analyst, None
+        if analyst is not None:
+            analyst.close()
+
+    def _recover(self) -> Progress:
+        self.folder.create()
+        for draft in self.folder.tail.glob("*.tmp"):
+            draft.unlink()
+        if not self.folder.database.exists():
+            database.create(self.folder.database, self.folder.tail)
+        if database.stored_version(self.folder) < FORMAT_VERSION:
+            self.move(30, keep_tail=True)
+        with database.reading(self.folder) as connection:
+            progress = stored_progress(connection, self.folder)
+        files = self.folder.tail_files()
+        return read_progress(files[-1]) if files and batch_of(files[-1]) > progress.batch else progress
+
+    def _entries(self, until: float) -> Iterator[tuple[Entry, bool]]:
+        """In the order in which they ended. A full batch still takes what each reader has read ahead."""
+        is_full = False
+
+        def until_full(reader: JournalReader) -> Iterator[tuple[float, Entry]]:
+            for timed in reader.read(until):
+                yield timed
+                if is_full:
+                    return
+
+        size = 0
+        merged = heapq.merge(*map(until_full, self._readers.values()), key=itemgetter(0))
+        for count, (_, entry) in enumerate(merged, start=1):
+            size += _size(entry)
+            is_full = size >= _BATCH_BYTES or count >= _BATCH_ENTRIES
+            yield entry, is_full
+
+    def _admit(self, entry: Exchange | Call) -> Call:
+        try:
+            return self._policy.redact(self._decoder.decode(entry) if isinstance(entry, Exchange) else entry)
+        except Exception as error:
+            log.exception("Could not decode call %s", entry.call_id)
+            call = undecoded(entry, type(error).__name__) if isinstance(entry, Exchange) else entry
+            return self._policy.after_failure(call)
+
+    def _write(self, calls: Sequence[Call], rows: list[Row]) -> None:
+        with self._analysing():
+            if self._analyst is None and self._new_analyst is not None and calls:
+                self._analyst = self._new_analyst(self.folder, self._progress.batch)
+            if self._analyst is not None:
+                calls, found = self._analyst.review(calls)
+                rows += found
+        kept, rows = self._policy.keep(calls, rows)
+        cursors = {writer: reader.cursor for writer, reader in self._readers.items()}
+        self._progress = write_batch(self.folder, self._progress, kept, rows, cursors)
+        with self._analysing():
+            if self._analyst is not None:
+                self._analyst.sealed(self._progress.batch)
+        if self._observer is not None:
+            self._observer(calls, rows)
+
+    @contextmanager
+    def _analysing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            log.exception("Linking failed; calls are archived without links. `tapeduck check` mends that")
+            self.close()
+
+    def _trim(self) -> None:
+        """Safe even if no batch was written: then all that was newly read belongs to open calls."""
+        for writer, reader in list(self._readers.items()):
+            if reader.trim():
+                del self._readers[writer]
+
+
+def _size(entry: Entry) -> int:
+    if isinstance(entry, Exchange):
+        return len(entry.request) + sum(map(len, entry.chunks))
+    if isinstance(entry, Call):
+        return len(entry.request or b"") + len(entry.response or b"")
+    return sum(len(value) for value in entry.values.values() if isinstance(value, bytes | str))

@@ -1,0 +1,106 @@
+"""The layout of an archive folder, and the way files in it are written."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tapeduck.store.errors import UsageError
+
+FORMAT_VERSION = 1
+"""Of the folder as a whole: the tables, the tail files and the journals."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: Path
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "Folder":
+        """The archive in this folder, or in the folder of this `archive.duckdb`."""
+        root = Path(path).expanduser().resolve()
+        return cls(root.parent if root.name == "archive.duckdb" and root.is_file() else root)
+
+    @property
+    def database(self) -> Path:
+        return self.root / "archive.duckdb"
+
+    @property
+    def journal(self) -> Path:
+        return self.root / "journal"
+
+    @property
+    def tail(self) -> Path:
+        return self.root / "tail"
+
+    @property
+    def damaged(self) -> Path:
+        """Journal bytes that were set aside because they could not be read."""
+        return self.root / "damaged"
+
+    @property
+    def cache(self) -> Path:
+        """Indexes that can be built again from the archive. Every rewrite empties it."""
+        return self.root / "cache"
+
+    @property
+    def run(self) -> Path:
+        """Locks, and what running processes say of themselves."""
+        return self.root / "run"
+
+    @property
+    def writable(self) -> bool:
+        return os.access(self.root, os.W_OK)
+
+    def exists(self) -> bool:
+        return self.database.is_file() or self.journal.is_dir()
+
+    def create(self) -> None:
+        try:
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for part in (self.journal, self.tail, self.run):
+                part.mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            reason = "it is a file" if self.root.is_file() else error.strerror
+            raise UsageError(f"Cannot use {self.root} as the archive folder: {reason}.") from None
+
+    def tail_files(self) -> list[Path]:
+        return sorted(self.tail.glob("*.parquet"))
+
+
+def refuse_newer(version: int, what: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{what} has format {version}, and this tapeduck reads up to format {FORMAT_VERSION}. "
+            "Upgrade tapeduck, or use another folder with --archive. Nothing was changed."
+        )
+
+
+def open_private(path: Path, flags: int = os.O_RDWR) -> int:
+    """Opens a file, creating it readable by its owner alone."""
+    return os.open(path, flags | os.O_CREAT, 0o600)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yields a private temporary file that takes the place of `path` whole, or not at all."""
+    draft = path.with_name(path.name + ".tmp")
+    os.close(open_private(draft, os.O_WRONLY | os.O_TRUNC))
+    try:
+        yield draft
+        if durable:
+            sync(draft)
+        draft.replace(path)
+        if durable:
+            sync(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The append-only log that every writer owns, and the archiver reads."""

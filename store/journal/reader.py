@@ -1,0 +1,188 @@
+"""Reading one writer's journal from where the last batch stopped.
+
+A cursor names how far the journal was read and which calls were open there. Segments that hold an
+open call stay on disk, so a new archiver finds those calls again, and repeats and skips nothing.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.msgpack import Decoder
+
+from tapeduck.store.folder import Folder, refuse_newer, replacing
+from tapeduck.store.journal.assembly import OpenCall, read_end
+from tapeduck.store.journal.format import (
+    SEGMENT_START,
+    Damage,
+    Kind,
+    Record,
+    lock_path,
+    scan,
+    segment_path,
+    segment_version,
+)
+from tapeduck.store.journal.writer import read_notice
+from tapeduck.store.locks import is_held
+from tapeduck.store.records import Call, Exchange, Row
+
+Entry = Exchange | Call | Row
+
+_WINDOW = 4 << 20
+_SILENT_SECONDS = 900
+_read_call = Decoder(Call).decode
+_read_row = Decoder(Row).decode
+
+
+class Cursor(Struct, frozen=True):
+    segment: int = 0
+    offset: int = 0
+    open: tuple[str, ...] = ()
+    closed: bool = False
+    """The writer is gone, and all that it left has been taken."""
+
+
+class JournalReader:
+    def __init__(self, folder: Folder, writer: str, cursor: Cursor) -> None:
+        self.writer = writer
+        self._folder = folder
+        self._marker = bytes.fromhex(writer)
+        self._segment, self._offset, self._closed = cursor.segment, cursor.offset, cursor.closed
+        self._open: dict[bytes, OpenCall] = {}
+        self._suspect: set[bytes] = set()
+        self._orphans: set[bytes] = set()
+        if cursor.open:
+            wanted = {call_id.encode() for call_id in cursor.open}
+            for path, record in self._taken():
+                if isinstance(record, Record) and record.call_id in wanted:
+                    self._take(record, path)
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self._segment, self._offset, tuple(key.decode() for key in self._open), self._closed)
+
+    def read(self, until: float) -> Iterator[tuple[float, Entry]]:
+        """Each entry that was complete at `until`, with its time. `cursor` is past all that was yielded.
+
+        Stopping every journal at one moment keeps a call from overtaking the turn before it.
+        """
+        if self._closed:
+            return
+        lock = lock_path(self._folder.journal, self.writer)
+        alive = is_held(lock)  # before the sizes: a dead writer's files are final
+        segments = self._segments()
+        for number, path, size in segments:
+            if number < self._segment:
+                continue
+            if number > self._segment:
+                self._segment, self._offset = number, 0
+            final = not alive or number < segments[-1][0]
+            for item in self._scan(path, self._offset, size, final):
+                if isinstance(item, Damage):
+                    self._offset = item.end
+                    self._suspect |= self._open.keys()
+                    yield 0.0, self._set_aside(path, item, "unreadable bytes", calls=None)
+                    continue
+                if item.time > until and item.time <= time.time():
+                    return
+                self._offset = item.end
+                if entry := self._take(item, path):
+                    yield item.time, entry
+            if final:
+                self._offset = size
+        # Damage may have taken the END record of a call, which would then stay open for ever.
+        self._suspect &= self._open.keys()
+        silent = [key for key in self._suspect if until - self._open[key].last > _SILENT_SECONDS]
+        for call_id in silent if alive else list(self._open):
+            yield until, self._open.pop(call_id).finish(call_id, None, None)
+        if not alive:
+            self._closed = True
+            if (notice := read_notice(lock)).lost:
+                yield until, _loss(notice.lost, f"the {notice.role} could not write to its journal")
+
+    def trim(self) -> bool:
+        """Deletes what a sealed batch now covers. Returns whether the whole journal is gone."""
+        needed = set().union(*(call.segments for call in self._open.values()))
+        if self._closed:
+            for path in self._folder.journal.glob(f"{self.writer}.*"):
+                path.unlink()
+        for number, path, _ in self._segments():
+            if number < self._segment and path not in needed:
+                path.unlink()
+        return self._closed
+
+    def blank(self) -> None:
+        """Overwrites the sealed records in the segments that cannot be deleted yet."""
+        for path, item in self._taken():
+            if isinstance(item, Damage) or item.call_id not in self._open:
+                with path.open("r+b") as file:
+                    os.pwrite(file.fileno(), bytes(item.end - item.start), item.start)
+
+    def _segments(self) -> list[tuple[int, Path, int]]:
+        """Sized last to first: once a segment has bytes, the size of the one before is final."""
+        numbers = [int(path.suffixes[0][1:]) for path in self._folder.journal.glob(f"{self.writer}.*.log")]
+        paths = [
+            (n, segment_path(self._folder.journal, self.writer, n)) for n in sorted(numbers, reverse=True)
+        ]
+        return [(number, path, size) for number, path in paths if (size := path.stat().st_size)][::-1]
+
+    def _taken(self) -> Iterator[tuple[Path, Record | Damage]]:
+        for number, path, size in self._segments():
+            if number <= self._segment:
+                for item in self._scan(path, 0, self._offset if number == self._segment else size, True):
+                    yield path, item
+
+    def _scan(self, path: Path, start: int, stop: int, final: bool) -> Iterator[Record | Damage]:
+        window = _WINDOW
+        with path.open("rb") as file:
+            refuse_newer(segment_version(file.read(len(SEGMENT_START))) or 0, path)
+            while start < stop:
+                data = os.pread(file.fileno(), min(window, stop - start), start)
+                is_last, before = start + window >= stop, start
+                for item in scan(data, self._marker, start, final=final and is_last):
+                    yield item
+                    start = item.end
+                if is_last:
+                    return
+                window = window * 2 if start == before else _WINDOW
+
+    def _take(self, record: Record, path: Path) -> Entry | None:
+        if call := self._open.get(record.call_id):
+            if record.kind != Kind.END:
+                call.add(record, path)
+                return None
+            del self._open[record.call_id]
+            return call.finish(record.call_id, read_end(record.meta), record.time)
+        if record.kind == Kind.REQUEST:
+            self._open[record.call_id] = OpenCall(record, path)
+            return None
+        if record.kind == Kind.CALL:
+            return _read_call(record.body)
+        if record.kind == Kind.ROW:
+            return _read_row(record.body)
+        first = record.call_id not in self._orphans
+        self._orphans.add(record.call_id)
+        loss = self._set_aside(path, record, f"call {record.call_id.decode()}, without its request", calls=1)
+        return loss if first else None
+
+    def _set_aside(self, segment: Path, item: Record | Damage, what: str, calls: int | None) -> Row:
+        self._folder.damaged.mkdir(mode=0o700, exist_ok=True)
+        copy = self._folder.damaged / f"{segment.stem}.{item.start}.bin"
+        with segment.open("rb") as file, replacing(copy) as draft:
+            draft.write_bytes(os.pread(file.fileno(), item.end - item.start, item.start))
+        return _loss(calls, f"set aside in damaged/{copy.name}: {what}")
+
+
+def writers(folder: Folder) -> set[str]:
+    """The ids of all who have a journal here, living or dead."""
+    names = (path.name.split(".") for path in folder.journal.glob("?" * 16 + ".*"))
+    return {
+        name[0] for name in names if name[-1] in ("log", "lock") and not name[0].strip("0123456789abcdef")
+    }
+
+
+def _loss(calls: int | None, cause: str) -> Row:
+    return Row("losses", {"noticed_at": datetime.now(UTC), "lost_calls": calls, "cause": cause})

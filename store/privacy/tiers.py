@@ -1,0 +1,45 @@
+"""The `metadata` tier: no text, but all that linking, checks and accounting need."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from tapeduck.store.records import Call, ToolCall
+from tapeduck.store.wire.jsontext import as_object, loads, to_column
+from tapeduck.store.wire.messages import without_text
+
+_WORD_PARAMS = frozenset({"reasoning_effort", "service_tier", "truncation", "verbosity"})
+
+
+def metadata_only(call: Call) -> Call:
+    """Ids, tags, the window config, sizes, usage and hashes stay. Whatever may hold a user's words goes."""
+    upstream_said_it = call.outcome == "error" and call.error is not None
+    return replace(
+        call,
+        tier="metadata",
+        query=None,
+        error=f"HTTP {call.status}" if upstream_said_it else call.error,
+        reply_text=None,
+        reasoning_text=None,
+        refusal=None,
+        params=_only(call.params, _WORD_PARAMS),
+        assembly=_only(call.assembly, frozenset({"message_ids", "summary_call_id"})),
+        state=None,
+        messages=tuple(map(without_text, call.messages)),
+        tools=call.tools and without_text(call.tools),
+        tool_calls=tuple(ToolCall(made.id, made.name, None) for made in call.tool_calls),
+        request=None,
+        response=None,
+        request_headers=(),
+        response_headers=(),
+        chunk_sizes=(),
+        chunk_ms=(),
+    )
+
+
+def _only(column: str | None, names: frozenset[str]) -> str | None:
+    """The numbers and switches in a JSON object, and the fields with these names."""
+    if column is None:
+        return None
+    fields: dict[str, Any] = as_object(loads(column))
+    return to_column({k: v for k, v in fields.items() if k in names or isinstance(v, int | float)})

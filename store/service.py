@@ -1,0 +1,143 @@
+"""The archiver as `serve` runs it: seal about once a second, move about once a minute, survive anything."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+import duckdb
+
+from tapeduck.store import duty
+from tapeduck.store.analyst import AnalystFactory
+from tapeduck.store.archiver import Archiver
+from tapeduck.store.database import Busy
+from tapeduck.store.errors import TapeduckError
+from tapeduck.store.folder import Folder
+from tapeduck.store.locks import is_held
+from tapeduck.store.records import Call, Row
+from tapeduck.store.settings import StoreSettings
+from tapeduck.store.tally import tally
+
+log = logging.getLogger(__name__)
+
+Chore = Callable[[Archiver], None]
+"""Upkeep that runs after each move, such as retention. It decides for itself whether it is due."""
+
+_POLL_SECONDS = 0.02
+_RETRY_SECONDS = 2.0
+_SLOWEST_SEAL_SECONDS = 30.0
+_FILES_BEFORE_SLOWING = 100
+_TAIL_BYTES = 64 << 20
+
+
+class ArchiverService:
+    def __init__(
+        self,
+        folder: Folder,
+        settings: StoreSettings,
+        analyst: AnalystFactory | None = None,
+        on_calls: Callable[[Sequence[Call]], None] | None = None,
+        chores: Sequence[Chore] = (),
+    ) -> None:
+        self._folder, self._settings, self._analyst = folder, settings, analyst
+        self._on_calls, self._chores = on_calls, chores
+        self._report = duty.Report()
+
+    def run(self, stop: threading.Event) -> None:
+        """Works whenever it can have the lock, and settles the archive once `stop` is set."""
+        while True:
+            is_last = stop.is_set()
+            try:
+                self._folder.create()
+                if not self._is_wanted_elsewhere():
+                    with duty.archiver_lock(self._folder).attempt(0.2) as mine:
+                        if mine and self._work(stop):
+                            return
+            except Exception as error:
+                self._note_failure(error)
+                stop.wait(_RETRY_SECONDS)
+            if is_last:
+                return
+            stop.wait(_POLL_SECONDS)
+
+    def _work(self, stop: threading.Event) -> bool:
+        """Returns True once it has settled the archive, or False when it has to step aside."""
+        self._report = duty.read_report(self._folder)
+        self._report.pid = os.getpid()
+        with closing(Archiver(self._folder, self._settings, self._analyst, self._observe)) as archiver:
+            seal_at = move_at = 0.0
+            while not stop.wait(_POLL_SECONDS):
+                if self._is_wanted_elsewhere():
+                    return False
+                if duty.take_nudge(self._folder, "move"):
+                    seal_at = move_at = 0.0
+                if duty.take_nudge(self._folder, "seal") or time.monotonic() >= seal_at:
+                    began = time.monotonic()
+                    seal_at = began + self._seal_interval() if self._seal(archiver) else began
+                    if began >= move_at or (not self._report.holder and self._tail_bytes() > _TAIL_BYTES):
+                        move_at = time.monotonic() + self._move(archiver, first=move_at == 0.0)
+                    self._publish()
+            archiver.seal_all()
+            try:
+                archiver.move(5.0, keep_tail=False)
+            except Busy as busy:
+                log.warning("The latest calls stay in the tail, for %s holds the archive file.", busy.holder)
+        return True
+
+    def _seal(self, archiver: Archiver) -> bool:
+        until = time.time()
+        is_all = archiver.seal(until)
+        if is_all:
+            self._report.caught_up_at = until
+        if self._report.error:
+            log.info("The archiver works again.")
+            self._report.error = None
+        return is_all
+
+    def _move(self, archiver: Archiver, *, first: bool) -> float:
+        """Returns the seconds until the next try. The first move also puts the tail into the views."""
+        began = time.time()
+        try:
+            if first or self._report.holder or self._folder.tail_files():
+                archiver.move(0.25, keep_tail=True)
+            for chore in self._chores:
+                chore(archiver)
+        except Busy as busy:
+            if busy.holder != self._report.holder:
+                log.info("%s holds the archive file; new calls wait in the tail.", busy.holder)
+            self._report.holder = busy.holder
+            return min(_RETRY_SECONDS, self._settings.archiver.move_seconds)
+        self._report.holder, self._report.moved_at = None, began
+        return self._settings.archiver.move_seconds
+
+    def _seal_interval(self) -> float:
+        """Every tail file slows every query, so they are made less often while they pile up."""
+        excess = len(self._folder.tail_files()) - _FILES_BEFORE_SLOWING
+        return max(self._settings.archiver.seal_seconds, min(excess / 2, _SLOWEST_SEAL_SECONDS))
+
+    def _tail_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self._folder.tail_files())
+
+    def _is_wanted_elsewhere(self) -> bool:
+        return is_held(duty.handover_lock(self._folder).path)
+
+    def _observe(self, calls: Sequence[Call], rows: Sequence[Row]) -> None:
+        tally(self._report.counters, calls, rows)
+        for row in rows:
+            if row.table == "losses":
+                log.error("Recording is incomplete: %s.", row.values["cause"])
+        if self._on_calls is not None:
+            self._on_calls(calls)
+
+    def _note_failure(self, error: Exception) -> None:
+        if str(error) != self._report.error:
+            expected = isinstance(error, OSError | TapeduckError | duckdb.IOException)
+            log.error("The archiver will keep trying after this failure: %s", error, exc_info=not expected)
+        self._report.error = str(error)
+        self._publish()
+
+    def _publish(self) -> None:
+        self._report.updated_at = time.time()
+        duty.write_report(self._folder, self._report)

@@ -1,0 +1,115 @@
+-- Calls and their messages. Users read the views; sql/views/ describes the columns.
+-- All tables share one tail file, so a column name has one type wherever it is used.
+
+CREATE TABLE store.call_rows (
+    call_id VARCHAR,
+    started_at TIMESTAMPTZ,
+    endpoint VARCHAR,
+    method VARCHAR,
+    path VARCHAR,
+    query VARCHAR,
+    upstream VARCHAR,
+    model VARCHAR,
+    response_model VARCHAR,
+    stream BOOLEAN,
+    status INTEGER,
+    outcome VARCHAR,
+    error VARCHAR,
+    duration_ms DOUBLE,
+    first_token_ms DOUBLE,
+    input_tokens INTEGER,
+    output_tokens INTEGER,
+    cached_tokens INTEGER,
+    reasoning_tokens INTEGER,
+    cost_usd DOUBLE,
+    finish_reason VARCHAR,
+    reply_text VARCHAR USING COMPRESSION zstd,
+    reasoning_text VARCHAR USING COMPRESSION zstd,
+    refusal VARCHAR,
+    params VARCHAR,
+    message_count INTEGER,
+    request_sha256 VARCHAR USING COMPRESSION zstd,
+    response_sha256 VARCHAR USING COMPRESSION zstd,
+    request_bytes BIGINT,
+    response_bytes BIGINT,
+    retry_count INTEGER,
+    response_id VARCHAR,
+    previous_response_id VARCHAR,
+    conversation_id VARCHAR,
+    inferred BOOLEAN,
+    parent_call_id VARCHAR,
+    turn INTEGER,
+    user_id VARCHAR,
+    code_version VARCHAR,
+    window_config VARCHAR,
+    assembly VARCHAR USING COMPRESSION zstd,
+    state VARCHAR USING COMPRESSION zstd,
+    tags VARCHAR,
+    purpose VARCHAR,
+    traceparent VARCHAR,
+    tier VARCHAR,
+    redacted BOOLEAN,
+    cut BOOLEAN,
+    source VARCHAR,
+    notes VARCHAR[],
+
+    message_ids BIGINT[],
+    tools_id BIGINT,
+    reply_hashes VARCHAR[],
+    tool_calls STRUCT(id VARCHAR, name VARCHAR, arguments VARCHAR)[],
+    frame BLOB USING COMPRESSION zstd,  -- the request, less its pieces: see wire/frame.py
+    separator VARCHAR,
+    response BLOB USING COMPRESSION zstd,
+    request_headers VARCHAR USING COMPRESSION zstd,  -- JSON: [name, value] pairs, in order
+    response_headers VARCHAR USING COMPRESSION zstd,
+    chunk_sizes INTEGER[],
+    chunk_ms INTEGER[]
+);
+
+-- Each distinct message or tool list, once. It is found by `digest`, but referred to by `id`,
+-- which grows with time so that fetching one call reads few row groups.
+CREATE TABLE store.pieces (
+    id BIGINT,
+    role VARCHAR,
+    kind VARCHAR,
+    hash VARCHAR USING COMPRESSION zstd,
+    digest BLOB,
+    chars INTEGER,
+    media INTEGER,
+    tool_call_ids VARCHAR[],
+    answers VARCHAR,
+    raw VARCHAR USING COMPRESSION zstd,
+    text VARCHAR USING COMPRESSION zstd,  -- NULL where `plain`: the view takes it from `raw`
+    plain BOOLEAN,
+    repaired VARCHAR USING COMPRESSION zstd
+);
+
+-- A later word on where a call belongs. A move applies the latest to call_rows, and empties this table.
+CREATE TABLE store.links (
+    call_id VARCHAR,
+    linked_at TIMESTAMPTZ,
+    conversation_id VARCHAR,
+    inferred BOOLEAN,
+    parent_call_id VARCHAR,
+    turn INTEGER
+);
+
+CREATE TABLE store.losses (
+    noticed_at TIMESTAMPTZ,
+    lost_calls INTEGER,
+    cause VARCHAR
+);
+
+-- One row: the last tail file that the tables took, and how far it had read each journal.
+CREATE TABLE store.progress (
+    batch BIGINT,
+    format INTEGER,
+    next_piece_id BIGINT,
+    cursors VARCHAR
+);
+
+-- One row: what the stored views were made from.
+CREATE TABLE store.installed_views (
+    fingerprint VARCHAR,
+    tail VARCHAR
+);

@@ -1,0 +1,26 @@
+"""Recorded text on its way to a terminal or a spreadsheet, where it must stay text."""
+
+import re
+
+_CONTROLS = "\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff"
+_UNSAFE = re.compile(f"[{_CONTROLS}]")
+_UNSAFE_IN_LINE = re.compile(f"[\t\n\u2028\u2029{_CONTROLS}]")
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?([eE][-+]?\d+)?")
+
+
+def printable(text: str, *, one_line: bool = False) -> str:
+    """Control codes and direction overrides are shown as escapes, so they cannot act."""
+    pattern = _UNSAFE_IN_LINE if one_line else _UNSAFE
+    return pattern.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def excerpt(text: str, length: int) -> str:
+    """The start of the text, printable, on one line."""
+    line = " ".join(text[: length * 8].split())
+    return printable(line if len(line) <= length and len(text) <= length * 8 else line[: length - 1] + "…")
+
+
+def csv_text(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
+    risky = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return "'" + text if risky and not _NUMBER.fullmatch(text) else text

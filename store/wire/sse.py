@@ -1,0 +1,47 @@
+"""Server-sent events, framed on bytes. Only CR and LF end a line, so U+2028 stays text."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+DONE = b"[DONE]"
+_BOM = b"\xef\xbb\xbf"
+
+
+class Event(NamedTuple):
+    name: bytes | None
+    data: bytes
+    end: int
+    """The offset in the stream just past its last data line."""
+
+
+def events(stream: bytes) -> Iterator[Event]:
+    """The events that hold data. The last one needs no blank line after it."""
+    offset = end = len(_BOM) if stream.startswith(_BOM) else 0
+    name: bytes | None = None
+    data: list[bytes] = []
+    for line in [*stream[offset:].splitlines(keepends=True), b""]:
+        content = line.rstrip(b"\r\n")
+        if content.startswith(b"data:"):
+            data.append(content[6:] if content.startswith(b"data: ") else content[5:])
+            end = offset + len(content)
+        elif not content:
+            if any(data):
+                yield Event(name, b"\n".join(data), end)
+            name, data = None, []
+        elif content.startswith(b"event:"):
+            name = content[6:].strip()
+        offset += len(line)
+
+
+def frame(data: bytes, name: bytes | None = None) -> bytes:
+    """One event, as it goes on the wire."""
+    lines = b"".join(b"data: " + line + b"\n" for line in data.splitlines() or [b""])
+    return (b"event: " + name + b"\n" if name else b"") + lines + b"\n"
+
+
+def is_stream(body: bytes, content_type: str | None) -> bool:
+    """Judged by the body first, for gateways mislabel streams and errors both ways."""
+    start = body[:64].removeprefix(_BOM).lstrip()
+    if start.startswith((b"data:", b"event:", b":")):
+        return True
+    return not start.startswith((b"{", b"<")) and "event-stream" in (content_type or "").lower()
