@@ -1,0 +1,1 @@
+"""The servers that an app talks to: the recording proxy, and playback."""

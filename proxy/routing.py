@@ -1,0 +1,115 @@
+"""Where a request goes, whether it may, and how much of it is recorded."""
+
+import hmac
+import ipaddress
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from urllib.parse import unquote, urlsplit
+
+from multidict import CIMultiDictProxy
+from yarl import URL
+
+from tapeduck.proxy.errors import ProxyError
+from tapeduck.proxy.settings import ProxySettings
+from tapeduck.store.errors import UsageError
+from tapeduck.store.records import Tier
+from tapeduck.store.settings import Upstream, read_secret
+from tapeduck.store.wire.endpoints import route
+
+_TOKEN_HEADERS = ("X-Tapeduck-Token", "Authorization", "api-key", "x-api-key")
+_CLIMB = re.compile(r"(?:^|[/\\])\.\.(?:$|[/\\;])")
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    encoded: str
+    """`url` as it goes on the wire."""
+    credential: tuple[str, str] | None
+    """The header that carries the key that the proxy holds for it."""
+
+
+class Router:
+    def __init__(self, settings: ProxySettings, default: str | None, named: Mapping[str, Upstream]) -> None:
+        if default is None and not named:
+            raise UsageError("Name the gateway to forward to, as in --upstream https://api.openai.com/v1")
+        self._settings = settings
+        self._targets: dict[str | None, Target] = {
+            name: _target(upstream) for name, upstream in named.items()
+        }
+        if default is not None:
+            self._targets[None] = _target(Upstream(url=default))
+        self._token = settings.token_env and read_secret(
+            settings.token_env, "the token that clients must send"
+        )
+        self._holds_keys = any(target.credential for target in self._targets.values())
+        if self._holds_keys and not self._token and not is_loopback(settings.host):
+            raise UsageError(
+                f"This proxy holds a key, so whoever reaches {settings.host} could spend it. "
+                "Set token_env under [proxy], or listen on 127.0.0.1."
+            )
+
+    @property
+    def targets(self) -> list[Target]:
+        return list(self._targets.values())
+
+    def admit(self, headers: CIMultiDictProxy[str]) -> str | None:
+        """Raises ProxyError unless the client may call. Returns the header that held its token."""
+        if self._holds_keys and is_loopback(self._settings.host):
+            # A web page can make a browser call loopback, directly or by rebinding its own name.
+            for name, prefix in (("Host", "//"), ("Origin", "")):
+                if name in headers and not self._is_ours(prefix + headers[name]):
+                    message = f"this proxy holds a key, and refuses a foreign {name}; see allowed_hosts"
+                    raise ProxyError(403, "foreign_origin", message)
+        if not self._token:
+            return None
+        for name in _TOKEN_HEADERS:
+            offered = headers.get(name, "").rpartition(" ")[2]
+            if hmac.compare_digest(offered.encode(errors="replace"), self._token.encode()):
+                return name
+        raise ProxyError(
+            401, "invalid_token", "send this proxy's token as the API key, or in X-Tapeduck-Token"
+        )
+
+    def resolve(self, path: str) -> tuple[Target, str]:
+        """The upstream for a raw path, and the path to add to its URL."""
+        name, rest = route(path)
+        if (target := self._targets.get(name)) is None:
+            known = ", ".join(f"/u/{known}/v1" for known in self._targets if known) or "none"
+            missing = "no default upstream" if name is None else f"no upstream named {name!r}"
+            raise ProxyError(404, "unknown_upstream", f"there is {missing} (named upstreams: {known})")
+        if not path.startswith("/") or (
+            ("." in rest or "%" in rest) and _CLIMB.search(unquote(unquote(rest)))
+        ):
+            raise ProxyError(400, "invalid_path", "the path leads out of the upstream's base path")
+        return target, rest
+
+    def tier(self, path: str) -> Tier:
+        """The first pattern that matches decides."""
+        for pattern, tier in self._settings.record_routes.items():
+            if fnmatchcase(path, pattern):
+                return tier
+        return self._settings.record
+
+    def _is_ours(self, url: str) -> bool:
+        try:
+            host = urlsplit(url).hostname or ""
+        except ValueError:
+            return False
+        return is_loopback(host) or host in self._settings.allowed_hosts
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _target(upstream: Upstream) -> Target:
+    key = upstream.key()
+    value = f"Bearer {key}" if upstream.key_header.lower() == "authorization" else key
+    credential = (upstream.key_header, value) if key and value else None
+    return Target(upstream.url, str(URL(upstream.url)).rstrip("/"), credential)

@@ -1,0 +1,176 @@
+"""One proxy worker: an aiohttp server on a socket that it may share with others."""
+
+import asyncio
+import ipaddress
+import logging
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from tapeduck.proxy.client import READ_BUFFER_BYTES, new_session
+from tapeduck.proxy.errors import ProxyError
+from tapeduck.proxy.headers import MAX_HEADER_SIZE, MAX_HEADERS, keep_header_bytes
+from tapeduck.proxy.monitoring import Monitor
+from tapeduck.proxy.recorder import Recorder
+from tapeduck.proxy.relay import Relay
+from tapeduck.proxy.routing import Router
+from tapeduck.proxy.settings import ProxySettings
+from tapeduck.store.errors import TapeduckError, UsageError
+from tapeduck.store.folder import Folder
+from tapeduck.store.journal.writer import Journal
+from tapeduck.store.settings import Network
+
+OWN_PREFIX = "/_tapeduck/"
+_BACKLOG = 4096
+
+
+class _NoRequestBytes(logging.Filter):
+    """aiohttp quotes a malformed request in its log, and with it the key."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        if error is not None and type(error).__module__ == "aiohttp.http_exceptions":
+            record.msg, record.args = "Refused a malformed request (%s).", (type(error).__name__,)
+            record.exc_info = None
+        return True
+
+
+_server_log = logging.getLogger(__name__)
+_server_log.addFilter(_NoRequestBytes())
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = (
+            socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0] if ":" in host else socket.AF_INET
+        )
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except socket.gaierror:
+        raise UsageError(f"Cannot listen on {host}: that host name is not known.") from None
+    except OSError as error:
+        reason = (error.strerror or "").partition(" (")[0].lower()
+        raise TapeduckError(
+            f"Cannot listen on {host}:{port}: {reason}. Choose another with --port or --host."
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def refuse_loop(listener: socket.socket, router: Router) -> None:
+    """A call sent to ourselves would go round for ever, and the proxy may add no header to notice it."""
+    host, port = listener.getsockname()[:2]
+    for target in router.targets:
+        parts = urlsplit(target.url)
+        target_port = parts.port or (443 if parts.scheme == "https" else 80)
+        if target_port == port and _reaches(parts.hostname or "", host):
+            raise UsageError(
+                f"The upstream {target.url} is this proxy itself, so calls would loop. "
+                "Give --upstream the gateway's URL, and point the app at the proxy."
+            )
+
+
+def _reaches(name: str, own: str) -> bool:
+    try:
+        found = socket.getaddrinfo(name, 0, type=socket.SOCK_DGRAM)
+    except OSError:
+        return False
+    for family, kind, _, _, address in found:
+        if address[0] == own or ipaddress.ip_address(address[0]).is_unspecified:
+            return True
+        if ipaddress.ip_address(own).is_unspecified:
+            with socket.socket(family, kind) as probe:
+                try:
+                    probe.bind(address)  # only an address of this machine can be bound
+                except OSError:
+                    continue
+                return True
+    return False
+
+
+@asynccontextmanager
+async def running_proxy(
+    listener: socket.socket,
+    folder: Folder,
+    settings: ProxySettings,
+    router: Router,
+    *,
+    network: Network | None = None,
+    code_version: Callable[[], str | None] = lambda: None,
+    window_config: str | None = None,
+) -> AsyncIterator[Recorder]:
+    """Serves until the block ends. Calls in flight then get `drain_seconds` to finish."""
+    keep_header_bytes()
+    async with new_session(settings, network or Network()) as session:
+        recorder = Recorder(Journal(folder, "proxy"))
+        relay = Relay(settings, router, session, recorder, code_version, window_config)
+        monitor = Monitor(folder, recorder)
+        handlers: set[asyncio.Task[Any]] = set()
+
+        async def handle(request: web.BaseRequest) -> web.StreamResponse:
+            if request.raw_path.startswith(OWN_PREFIX):
+                return await _own_route(request, monitor, router)
+            task = asyncio.current_task()
+            assert task is not None
+            handlers.add(task)
+            try:
+                return await relay.handle(request)
+            finally:
+                handlers.discard(task)
+
+        server = web.Server(
+            handle,
+            handler_cancellation=True,
+            auto_decompress=False,
+            access_log=None,
+            logger=_server_log,
+            read_bufsize=READ_BUFFER_BYTES,
+            max_line_size=MAX_HEADER_SIZE,
+            max_field_size=MAX_HEADER_SIZE,
+            max_headers=MAX_HEADERS,
+        )
+        runner = web.ServerRunner(server, shutdown_timeout=0.5)
+        await runner.setup()
+        site = web.SockSite(runner, listener, backlog=_BACKLOG)
+        try:
+            await site.start()
+            yield recorder
+            await site.stop()
+            await _drain(handlers, settings.drain_seconds)
+        finally:
+            relay.is_stopping = True
+            await runner.cleanup()
+            await asyncio.to_thread(recorder.close)
+
+
+async def _drain(handlers: set[asyncio.Task[Any]], seconds: float) -> None:
+    """Waits for the calls in flight now. Open connections are still served, for refusing would fail calls."""
+    waiting = set(handlers)
+    deadline = asyncio.get_running_loop().time() + seconds
+    while waiting and asyncio.get_running_loop().time() < deadline:
+        await asyncio.sleep(0.02)
+        waiting &= handlers
+
+
+async def _own_route(request: web.BaseRequest, monitor: Monitor, router: Router) -> web.StreamResponse:
+    try:
+        match request.path.removeprefix(OWN_PREFIX):
+            case "health":
+                return web.json_response(await asyncio.to_thread(monitor.health))
+            case "metrics":
+                router.admit(request.headers)
+                body = await asyncio.to_thread(monitor.metrics)
+                return web.Response(
+                    body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+                )
+        raise ProxyError(
+            404, "unknown_route", f"the proxy's own routes are {OWN_PREFIX}health and {OWN_PREFIX}metrics"
+        )
+    except ProxyError as error:
+        return error.response()

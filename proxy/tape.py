@@ -1,0 +1,124 @@
+"""The recording of one call. Each method journals before the proxy passes the same bytes on."""
+
+import time
+
+from msgspec.msgpack import Encoder
+
+from tapeduck.proxy.masking import BODY_KEY_LENGTH, ERROR_KEY_LENGTH, Masker
+from tapeduck.proxy.recorder import Recorder
+from tapeduck.store.ids import new_id
+from tapeduck.store.journal.format import End, Kind, RequestHead, ResponseHead, pack
+from tapeduck.store.records import Ending, Headers, header
+from tapeduck.store.wire.compression import Undecodable, decompress, is_encoded
+
+_ERROR_BODY_BYTES = 1 << 20
+_encode = Encoder().encode
+
+
+class Tape:
+    """Does nothing once it has ended or lost a record, or if the tier is `off`."""
+
+    def __init__(self, recorder: Recorder, head: RequestHead, secrets: list[bytes], limit: int) -> None:
+        self._started = time.time()
+        self.call_id = new_id(self._started)
+        self.lost = False
+        self.is_off = self._ended = head.tier == "off"
+        self._recorder, self._head, self._secrets = recorder, head, secrets
+        self._key = self.call_id.encode()
+        self._request_room = self._response_room = limit
+        self._request_masker = self._response_masker = Masker(secrets, BODY_KEY_LENGTH)
+        self._encoded_error: tuple[str, bytearray] | None = None
+        self._size = 0
+        self._begun = self._cut = False
+        self._written = False
+
+    def request(self, chunk: bytes, *, last: bool) -> None:
+        """The request arrives, with all or the next part of its body."""
+        if self._ended:
+            return
+        body = self._capped(self._request_masker.feed(chunk, last=last), self._request_room)
+        self._request_room -= len(body)
+        if not self._begun:
+            self._begun = True
+            self._head.redacted |= self._request_masker.masked
+            self._append(self._pack(Kind.REQUEST, _encode(self._head), body, self._started))
+            self._written = not self.lost
+        elif body:
+            self._append(self._pack(Kind.REQUEST_BODY, body=body))
+
+    def response(self, status: int, headers: Headers, whole: bytes | None = None) -> None:
+        """The response begins. If it is `whole` already, one append records and ends it."""
+        if self._ended:
+            return
+        masker = self._response_masker = Masker(
+            self._secrets, BODY_KEY_LENGTH if status < 300 else ERROR_KEY_LENGTH
+        )
+        if status >= 300:
+            headers = tuple((name, masker.text(value)) for name, value in headers)
+            encoding = header(headers, "content-encoding")
+            if encoding and is_encoded(encoding) and self._secrets:
+                self._encoded_error = encoding, bytearray()
+                headers = tuple(pair for pair in headers if pair[0].lower() != "content-encoding")
+        head = self._pack(Kind.RESPONSE, _encode(ResponseHead(status, headers)))
+        if whole is None:
+            self._append(head)
+        else:
+            self.end("complete", last=whole, before=head)
+
+    def chunk(self, chunk: bytes) -> None:
+        if not self._ended and (record := self._response_body(chunk, last=False)):
+            self._append(record)
+
+    def end(
+        self, ending: Ending, error: str | None = None, *, last: bytes = b"", before: bytes = b""
+    ) -> None:
+        """Only the first ending counts. `last` is the final part of the response."""
+        if not self._begun:
+            self.request(b"", last=True)
+        if self._ended:
+            return
+        self._ended = True
+        body = self._response_body(last, last=True)
+        masked = self._request_masker.masked or self._response_masker.masked
+        self._append(
+            before + body + self._pack(Kind.END, _encode(End(ending, self._size, error, masked, self._cut)))
+        )
+
+    def note_cut(self) -> None:
+        """Some of a body was never read."""
+        self._cut = True
+
+    def last_words(self) -> bytes:
+        if not self._written:
+            return b""
+        end = End("interrupted", self._size, "the rest of the call could not be recorded", cut=True)
+        return self._pack(Kind.END, _encode(end))
+
+    def _response_body(self, chunk: bytes, *, last: bool) -> bytes:
+        if self._encoded_error is not None:
+            # A key cannot be found in compressed bytes, so an error is held and recorded plain.
+            encoding, held = self._encoded_error
+            held += self._capped(chunk, _ERROR_BODY_BYTES - len(held))
+            if not last:
+                return b""
+            try:
+                chunk = decompress([bytes(held)], encoding, 8 * _ERROR_BODY_BYTES, whole=False)[0]
+            except Undecodable:
+                chunk = bytes(held)
+        body = self._capped(self._response_masker.feed(chunk, last=last), self._response_room)
+        self._response_room -= len(body)
+        return body and self._pack(Kind.RESPONSE_BODY, body=body)
+
+    def _capped(self, body: bytes, room: int) -> bytes:
+        if len(body) <= room:
+            return body
+        self._cut = True
+        return body[:room]
+
+    def _pack(self, kind: Kind, meta: bytes = b"", body: bytes = b"", at: float = 0.0) -> bytes:
+        self._size += len(body)
+        return pack(self._recorder.journal.marker, kind, self._key, at or time.time(), meta, body)
+
+    def _append(self, records: bytes) -> None:
+        if not self.lost:
+            self._recorder.append(self, records)
