@@ -1,0 +1,1 @@
+"""Sending archived requests to a model again, and diagnosing what was sent."""

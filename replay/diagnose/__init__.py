@@ -1,0 +1,1 @@
+"""Linking calls into conversations, and finding faults in how their histories were assembled."""

@@ -1,0 +1,3 @@
+from tapeduck.cli.main import main
+
+main()

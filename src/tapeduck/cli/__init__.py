@@ -1,0 +1,1 @@
+"""The commands. Each is thin, and imports what is heavy only when it runs."""

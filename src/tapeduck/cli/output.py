@@ -1,0 +1,112 @@
+"""Writing results. They go to stdout, all else to stderr, and recorded text never acts as markup."""
+
+import csv
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from tapeduck.store.tabular import as_csv_cell, as_display_text, as_json_object
+from tapeduck.store.terminal import printable
+
+TABLE_ROWS = 1000
+_PIPE_WIDTH = 200
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Markup is off, so text is safe once it is `printable`. Style it with `rich.text.Text`."""
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(
+        stderr=stderr, markup=False, emoji=False, highlight=False, width=None if is_terminal else _PIPE_WIDTH
+    )
+
+
+def note(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """Shown only on a terminal."""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
+    with Progress(
+        *columns, console=console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
+        yield bar
+
+
+def table(*columns: str, right: Sequence[str] = ()) -> Table:
+    """An empty table in the house style. The columns in `right` hold numbers."""
+    made = Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0)
+    )
+    for name in columns:
+        made.add_column(Text(printable(name)), justify="right" if name in right else "left", overflow="fold")
+    return made
+
+
+def facts(pairs: Iterable[tuple[str, object]]) -> Table:
+    """Names beside values. What is None is left out."""
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for name, value in pairs:
+        if value is not None:
+            grid.add_row(name, value if isinstance(value, Text) else Text(printable(str(value))))
+    return grid
+
+
+def write_rows(
+    form: str, columns: Sequence[str], types: Sequence[str], rows: Iterable[Sequence[Any]]
+) -> None:
+    """As `table`, `json`, `jsonl` or `csv`. All but the table are written as the rows come."""
+    if form == "table":
+        _write_table(columns, types, rows)
+    elif form == "csv":
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow(map(as_csv_cell, columns))
+        cells = ([as_csv_cell(value) for value in row] for row in rows)
+        writer.writerows(
+            ([printable(cell) for cell in row] for row in cells) if sys.stdout.isatty() else cells
+        )
+    else:
+        count = 0
+        for count, row in enumerate(rows, start=1):
+            before = "" if form == "jsonl" else "[\n" if count == 1 else ",\n"
+            print(before + as_json_object(columns, types, row), end="\n" if form == "jsonl" else "")
+        if form == "json":
+            print("\n]" if count else "[]")
+
+
+def _write_table(columns: Sequence[str], types: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    numeric = ("INT", "DOUBLE", "FLOAT", "DECIMAL")
+    numbers = [
+        name for name, kind in zip(columns, types, strict=True) if any(word in kind for word in numeric)
+    ]
+    made = table(*columns, right=numbers)
+    is_cut = False
+    for count, row in enumerate(rows):
+        if is_cut := count == TABLE_ROWS:
+            break
+        made.add_row(
+            *(Text("NULL", "dim") if v is None else Text(printable(as_display_text(v))) for v in row)
+        )
+    out = console()
+    if len(columns) * 12 <= out.width:
+        out.print(made)
+    else:
+        for row in zip(*(column.cells for column in made.columns), strict=True):
+            out.print(facts(zip(map(printable, columns), row, strict=True)), "")
+    if is_cut:
+        note(f"These are the first {TABLE_ROWS:,} rows. --format csv, json or jsonl gives them all.")

@@ -1,0 +1,26 @@
+import sys
+
+import click
+
+from tapeduck.cli.options import Site, format_option, site_options
+from tapeduck.store.errors import UsageError
+
+
+@click.command("sql")
+@click.argument("query")
+@format_option("table", "json", "jsonl", "csv")
+@site_options
+def command(site: Site, query: str, form: str) -> None:
+    """Query the archive with DuckDB's SQL.
+
+    The views are calls, messages, tool_calls, bodies, conversations, findings, replay_runs,
+    replay_results and losses. QUERY may be - to read it from standard input.
+    """
+    from tapeduck.cli.output import write_rows
+
+    if query == "-":
+        query = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+    if not query.strip(" \t\r\n;"):
+        raise UsageError('The query is empty. Try: tapeduck sql "FROM calls LIMIT 5"')
+    with site.open().stream(query) as (columns, types, rows):
+        write_rows(form, columns, types, rows)

@@ -1,0 +1,127 @@
+"""Loading the config. Flags beat `TAPEDUCK_*` variables, which beat the file."""
+
+import codecs
+import difflib
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, get_args, get_origin
+
+from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from tapeduck.proxy.settings import AppSettings, ProxySettings
+from tapeduck.replay.diagnose.settings import CheckSettings
+from tapeduck.replay.settings import ReplaySettings
+from tapeduck.store.errors import UsageError
+from tapeduck.store.settings import BaseUrl, ConfigPath, Network, StoreSettings, Upstream
+
+DEFAULT_FILE = Path("config.toml")
+
+_SHORT_VARIABLES = {
+    "TAPEDUCK_HOST": "proxy.host",
+    "TAPEDUCK_PORT": "proxy.port",
+    "TAPEDUCK_WORKERS": "proxy.workers",
+    "TAPEDUCK_CODE_VERSION": "app.code_version",
+}
+
+
+class Config(StoreSettings):
+    archive: ConfigPath = Path("archive")
+    upstream: BaseUrl | None = None
+    upstreams: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_][\w.-]*$")], Upstream] = {}
+    network: Network = Field(default_factory=Network)
+    app: AppSettings = Field(default_factory=AppSettings)
+    proxy: ProxySettings = Field(default_factory=ProxySettings)
+    replay: ReplaySettings = Field(default_factory=ReplaySettings)
+    check: CheckSettings = Field(default_factory=CheckSettings)
+
+
+def load_config(path: str | os.PathLike[str] | None = None, flags: Mapping[str, Any] | None = None) -> Config:
+    """`flags` are keyed like `proxy.port`; None means not given. Paths in the file are relative to it."""
+    named = path or os.environ.get("TAPEDUCK_CONFIG")
+    file = Path(named) if named else DEFAULT_FILE
+    values = _read(file) if named or file.is_file() else {}
+    variables = {"TAPEDUCK_" + key.replace(".", "_").upper(): key for key in keys()} | _SHORT_VARIABLES
+    sources: dict[str, str] = {}
+    given = [(key, name, os.environ.get(name) or None) for name, key in variables.items()]
+    given += [
+        (key, "--" + key.split(".")[-1].replace("_", "-"), value) for key, value in (flags or {}).items()
+    ]
+    for key, source, value in given:
+        if value is not None:
+            _put(values, key, value, source)
+            sources[key] = source
+    try:
+        return Config.model_validate(values, context={"base": file.parent})
+    except ValidationError as error:
+        raise UsageError("\n".join(_explain(detail, file, sources) for detail in error.errors())) from None
+
+
+def keys(model: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
+    """Every setting, such as `proxy.port`."""
+    for name, field in model.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from keys(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        data = file.read_bytes()
+        text = data.decode(
+            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise UsageError(f"Cannot read the config {file}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{file}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = " Put a path or pattern with backslashes in 'single quotes'." if "\\" in str(error) else ""
+        raise UsageError(f"{file} is not valid TOML: {error}.{hint}") from None
+
+
+def _put(values: dict[str, Any], key: str, value: Any, source: str) -> None:
+    section, _, name = key.rpartition(".")
+    table = values.setdefault(section, {}) if section else values
+    if key in ("archive", "app.git_dir", "network.ca_file"):
+        value = Path(value).expanduser().absolute()
+    elif isinstance(value, str) and value.startswith(("[", "{")) and source.startswith("TAPEDUCK_"):
+        try:
+            value = tomllib.loads(f"value = {value}")["value"]
+        except tomllib.TOMLDecodeError as error:
+            raise UsageError(f"{source} is not a TOML array or inline table: {error}.") from None
+    if isinstance(table, dict):
+        table[name] = value
+
+
+def _explain(detail: ErrorDetails, file: Path, sources: Mapping[str, str]) -> str:
+    key = ".".join(str(part) for part in detail["loc"] if part != "[key]")
+    if detail["type"] == "extra_forbidden":
+        return f"{file}: there is no setting {key}.{_suggestion(detail['loc'])}"
+    message = detail["msg"].removeprefix("Value error, ")
+    if detail["type"] == "model_type":
+        message = f"this is a section: write [{key}] and its settings below it"
+    return f"{sources.get(key) or f'{file}: {key}'}: {message[0].lower()}{message[1:]}."
+
+
+def _suggestion(location: tuple[int | str, ...]) -> str:
+    """The nearest name in the same section, or else the section in which that name belongs."""
+    kind: Any = Config
+    for part in location[:-1]:
+        kind = (
+            get_args(kind)[get_origin(kind) is dict]
+            if get_origin(kind)
+            else kind.model_fields[part].annotation
+        )
+    name = str(location[-1]).lower().replace("-", "_")
+    homes = [key for key in keys() if key.rpartition(".")[2] == name]
+    if homes and name not in kind.model_fields:
+        section = homes[0].rpartition(".")[0]
+        return f" It belongs under [{section}]." if section else " It belongs at the top, before any section."
+    near = difflib.get_close_matches(name, kind.model_fields, n=1)
+    return f" Did you mean {near[0]}?" if near else " config.example.toml lists them all."

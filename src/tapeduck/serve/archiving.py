@@ -1,0 +1,23 @@
+"""The archiver's process."""
+
+import os
+
+from tapeduck.serve.children import be_child
+from tapeduck.serve.logs import Log
+
+
+def main() -> None:
+    config, stop = be_child()
+    os.umask(0o077)
+    os.nice(5)  # live calls come first
+    log = Log(config.proxy.log)
+
+    from tapeduck.store.folder import Folder
+    from tapeduck.store.service import ArchiverService
+    from tapeduck.wiring import analyst_for
+
+    ArchiverService(Folder.at(config.archive), config, analyst_for(config), log.calls).run(stop)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""The parent process: it checks the set-up, is the first worker, and starts and stops the others."""
+
+import asyncio
+import logging
+import signal
+import socket
+from contextlib import suppress
+
+import uvloop
+
+from tapeduck.config import Config
+from tapeduck.proxy.server import listen, refuse_loop, url_of
+from tapeduck.serve.children import Child
+from tapeduck.serve.logs import Log
+from tapeduck.serve.worker import router_for, running_worker
+from tapeduck.store import database, duty
+from tapeduck.store.folder import Folder
+from tapeduck.store.privacy.salt import check_salt
+
+log = logging.getLogger(__name__)
+
+
+def serve(config: Config) -> None:
+    """Records until SIGINT or SIGTERM, and then settles the archive."""
+    router = router_for(config)
+    check_salt(config.privacy)
+    with listen(config.proxy.host, config.proxy.port) as listener:
+        refuse_loop(listener, router)
+        Log(config.proxy.log)
+        _prepare(Folder.at(config.archive))
+        uvloop.run(_run(config, listener))
+
+
+def _prepare(folder: Folder) -> None:
+    """A plain DuckDB client can open the archive from the moment that the proxy answers."""
+    folder.create()
+    if folder.database.exists():
+        with suppress(database.Busy):
+            database.stored_version(folder, timeout=2.0)
+        return
+    with duty.archiver_lock(folder).attempt() as mine:
+        if mine and not folder.database.exists():
+            database.create(folder.database, folder.tail)
+
+
+async def _run(config: Config, listener: socket.socket) -> None:
+    stop = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop.set)
+    archiver = Child("archiver", "tapeduck.serve.archiving", config)
+    async with running_worker(config, listener):
+        others = range(config.proxy.workers - 1)
+        workers = [Child("worker", "tapeduck.serve.worker", config, [listener.fileno()]) for _ in others]
+        _announce(config, url_of(listener))
+        await stop.wait()
+        log.info("Stopping: calls in flight get %g s to finish.", config.proxy.drain_seconds)
+        loop.add_signal_handler(signal.SIGINT, _give_up)
+        stopping = asyncio.gather(*(worker.stop() for worker in workers))
+    await stopping
+    await archiver.stop()
+
+
+def _announce(config: Config, url: str) -> None:
+    log.info("Recording to %s", Folder.at(config.archive).root)
+    if config.upstream:
+        log.info("Point base_url at %s/v1 to reach %s", url, config.upstream)
+    for name, upstream in config.upstreams.items():
+        log.info("Point base_url at %s/u/%s/v1 to reach %s", url, name, upstream.url)
+
+
+def _give_up() -> None:
+    """A second Ctrl-C. The journal has everything, so dying at once is safe."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,83 @@
+import itertools
+import os
+import subprocess
+
+import pytest
+from hypothesis import settings
+
+from tapeduck.config import load_config
+from tapeduck.wiring import archive_for
+from tests.support import corpus
+from tests.support.gateway import Gateway
+from tests.support.processes import TAPEDUCK, Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """Each test runs in an empty folder, with none of the developer's settings or keys."""
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name.startswith(("TAPEDUCK_", "OPENAI_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def archive(own_folder):
+    """./archive, which commands also use by default. `traffic.record` fills it."""
+    return archive_for(load_config())
+
+
+@pytest.fixture
+def gateway():
+    started = Gateway()
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def run():
+    """Runs a command, checks its exit status (unless that is None), and that it showed no traceback."""
+
+    def run(*arguments, status=0, env=None, text=True, **options):
+        command = [*TAPEDUCK, *map(str, arguments)]
+        done = subprocess.run(
+            command, capture_output=True, text=text, env=os.environ | (env or {}), **options
+        )
+        assert status in (None, done.returncode), (done.returncode, done.stdout, done.stderr)
+        assert "Traceback" not in str(done.stderr), done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a server command on a free port, such as start("serve", "--upstream", gateway.url)."""
+    started, numbers = [], itertools.count()
+
+    def start(*arguments, **options):
+        started.append(Server([*arguments, "--port", 0], tmp_path / f"server-{next(numbers)}.log", **options))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.kill()
+
+
+def _corpus(name):
+    if not (corpus.FOLDER / name).exists() and os.environ.get("CI") != "true":
+        pytest.skip(f"the corpus of real traffic is not at {corpus.FOLDER}")
+    return corpus.read(name)
+
+
+@pytest.fixture(scope="session")
+def provider_exchanges():
+    return _corpus("providers.jsonl.gz")
+
+
+@pytest.fixture(scope="session")
+def agent_conversations():
+    return _corpus("conversations.jsonl.gz")

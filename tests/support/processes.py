@@ -1,0 +1,64 @@
+"""tapeduck as real processes."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+TAPEDUCK = [sys.executable, "-P", "-m", "tapeduck"]
+
+
+def wait_for(condition, timeout=60):
+    """Polls until the condition gives something true, and returns that."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def is_alive(pid):
+    state = subprocess.run(
+        ["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True
+    ).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+class Server:
+    """A command that prints its URL on stderr and runs until it is stopped."""
+
+    def __init__(self, arguments, log: Path, env=None, **options):
+        self._log = log
+        with log.open("wb") as stderr:
+            command = [*TAPEDUCK, *map(str, arguments)]
+            self.process = subprocess.Popen(command, stderr=stderr, env=os.environ | (env or {}), **options)
+        try:
+            self.url = wait_for(self._announced)[0]
+        except BaseException:
+            self.kill()
+            raise
+        self.base_url = self.url + "/v1"
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def children(self, name=""):
+        found = subprocess.run(
+            ["pgrep", "-P", str(self.process.pid), "-f", f"tapeduck.*{name}"], capture_output=True
+        )
+        return [int(pid) for pid in found.stdout.split()]
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(60)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _announced(self):
+        assert self.process.poll() is None, self.log
+        return re.search(r"http://[\d.]+:\d+", self.log)
