@@ -43,7 +43,7 @@ class Archiver:
     ) -> None:
         self.folder = folder
         self._decoder = Decoder(Pricing(settings.models), settings.archiver.max_decoded_size)
-        self._policy = Policy(settings.privacy, self._decoder)
+        self._policy = Policy(settings.privacy, self._decoder, folder)
         self._new_analyst, self._observer = analyst, observer
         self._analyst: Analyst | None = None
         self._progress = self._recover()

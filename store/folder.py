@@ -45,6 +45,10 @@ class Folder:
         return self.root / "cache"
 
     @property
+    def salt(self) -> Path:
+        return self.root / "salt"
+
+    @property
     def run(self) -> Path:
         """Locks, and what running processes say of themselves."""
         return self.root / "run"

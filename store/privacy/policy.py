@@ -3,25 +3,25 @@
 from collections.abc import Sequence
 from hashlib import blake2b
 
-from msgspec.structs import replace
-
 from tapeduck.store.decoder import Decoder
+from tapeduck.store.folder import Folder
+from tapeduck.store.privacy.redactor import Redactor
 from tapeduck.store.privacy.tiers import metadata_only
 from tapeduck.store.records import Call, Row
 from tapeduck.store.settings import Privacy
 
 
 class Policy:
-    def __init__(self, settings: Privacy, decoder: Decoder) -> None:
+    def __init__(self, settings: Privacy, decoder: Decoder, folder: Folder) -> None:
         self._settings = settings
+        self._redactor = Redactor(settings, decoder, folder)
 
     def redact(self, call: Call) -> Call:
-        return call
+        return self._redactor.redact(call)
 
     def after_failure(self, call: Call) -> Call:
         """Text that the rules could not be applied to is not kept."""
-        has_rules = self._settings.redact or self._settings.patterns
-        return replace(call, tier="metadata") if has_rules else call
+        return metadata_only(call) if self._redactor.active else call
 
     def keep(self, calls: Sequence[Call], rows: list[Row]) -> tuple[list[Call], list[Row]]:
         """What each call's tier and the sample leave of it. Sampling needs the calls to be linked."""
@@ -33,7 +33,8 @@ class Policy:
                 dropped.add(call.call_id)
             else:
                 kept.append(call if tier == "full" else metadata_only(call))
-        return kept, [row for row in rows if row.values.get("call_id") not in dropped]
+        rows = [row for row in rows if row.values.get("call_id") not in dropped]
+        return kept, list(map(self._redactor.redact_row, rows))
 
     def _is_sampled(self, call: Call) -> bool:
         """By a hash of the conversation's id, so that every worker and host decides alike."""

@@ -8,7 +8,8 @@ from tapeduck.store.records import Call, ToolCall
 from tapeduck.store.wire.jsontext import as_object, loads, to_column
 from tapeduck.store.wire.messages import without_text
 
-_WORD_PARAMS = frozenset({"reasoning_effort", "service_tier", "truncation", "verbosity"})
+WORD_PARAMS = frozenset({"reasoning_effort", "service_tier", "truncation", "verbosity"})
+ASSEMBLY_IDS = frozenset({"message_ids", "summary_call_id"})
 
 
 def metadata_only(call: Call) -> Call:
@@ -22,8 +23,8 @@ def metadata_only(call: Call) -> Call:
         reply_text=None,
         reasoning_text=None,
         refusal=None,
-        params=_only(call.params, _WORD_PARAMS),
-        assembly=_only(call.assembly, frozenset({"message_ids", "summary_call_id"})),
+        params=_only(call.params, WORD_PARAMS),
+        assembly=_only(call.assembly, ASSEMBLY_IDS),
         state=None,
         messages=tuple(map(without_text, call.messages)),
         tools=call.tools and without_text(call.tools),

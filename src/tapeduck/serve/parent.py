@@ -15,7 +15,7 @@ from tapeduck.serve.logs import Log
 from tapeduck.serve.worker import router_for, running_worker
 from tapeduck.store import database, duty
 from tapeduck.store.folder import Folder
-from tapeduck.store.privacy.salt import check_salt
+from tapeduck.store.privacy.salt import configured_salt
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def serve(config: Config) -> None:
     """Records until SIGINT or SIGTERM, and then settles the archive."""
     router = router_for(config)
-    check_salt(config.privacy)
+    configured_salt(config.privacy)
     with listen(config.proxy.host, config.proxy.port) as listener:
         refuse_loop(listener, router)
         Log(config.proxy.log)
