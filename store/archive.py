@@ -15,10 +15,12 @@ from duckdb import DuckDBPyConnection
 
 from tapeduck.store import database, duty
 from tapeduck.store.analyst import AnalystFactory
+from tapeduck.store.decoder import Decoder
 from tapeduck.store.errors import UsageError
 from tapeduck.store.folder import Folder
 from tapeduck.store.journal.writer import Journal, open_journal
 from tapeduck.store.pricing import Pricing
+from tapeduck.store.privacy.redactor import Redactor
 from tapeduck.store.records import Call
 from tapeduck.store.rows import CALL_COLUMNS, PIECE_COLUMNS, SKELETON_COLUMNS, read_call, read_piece
 from tapeduck.store.selection import MIN_ENDING, Selection
@@ -120,11 +122,18 @@ class Archive:
         raise UsageError(f"No {kind} has an id that ends with {text!r}. `{_LISTS[kind]}` lists them.")
 
     def resolve(self, selection: Selection) -> Selection:
-        """The selection with a shortened conversation id written out, ready for `Selection.query`."""
-        if selection.conversation is None:
-            return selection
-        whole = self.find_id("conversation", selection.conversation)
-        return replace(selection, conversation=whole or selection.conversation)
+        """The selection with its ids as the archive has them, ready for `Selection.query`."""
+        if selection.conversation is not None:
+            whole = self.find_id("conversation", selection.conversation)
+            selection = replace(selection, conversation=whole or selection.conversation)
+        if selection.user is not None and (stored := self.spellings(selection.user)[-1]) != selection.user:
+            found = self.query("SELECT 1 FROM calls WHERE user_id = ? LIMIT 1", [stored]).rows
+            selection = replace(selection, user=stored) if found else selection
+        return selection
+
+    def spellings(self, user: str) -> list[str]:
+        """A user's id, and its placeholder if a redaction rule matches it, as one may an e-mail address."""
+        return [user, Redactor(self.settings.privacy, Decoder(), self.folder).text(user)]
 
     def count(self, selection: Selection) -> int:
         sql, values = self.resolve(selection).query()
@@ -159,7 +168,7 @@ class Archive:
         sql, values = selection.query(f"call_id, started_at, {size} AS size")
         with self.connect() as connection, sql_errors():
             ordered = f"SELECT call_id, size FROM ({sql}) ORDER BY started_at, call_id"
-            listed: Any = connection.execute(ordered, values).to_arrow_table()
+            listed: Any = connection.sql(ordered, params=values).to_arrow_table()
         for batch in listed.to_batches(_PAGE_CALLS):
             page: list[str] = []
             page_size = 0

@@ -20,7 +20,6 @@ from tapeduck.store.folder import FORMAT_VERSION, Folder, refuse_newer, sync
 from tapeduck.store.locks import FileLock
 
 _WRITE_OPTIONS = "STORAGE_VERSION 'v2.0.0', ROW_GROUP_SIZE 8192"
-_NEW_FILE_OPTIONS = "BLOCK_SIZE 65536"
 _HOLDER = re.compile(r"held in (.+?) \(PID (\d+)\)")
 
 
@@ -84,7 +83,7 @@ def create(path: Path, tail: Path | None = None) -> None:
 
 
 @contextmanager
-def new_file(connection: DuckDBPyConnection, path: Path) -> Iterator[None]:
+def new_file(connection: DuckDBPyConnection, path: Path, block_size: int = 65536) -> Iterator[None]:
     """Makes an empty archive the connection's current database. At the end it takes the place of `path`."""
     # DuckDB sets a new file's mode itself, so the draft waits in a private folder.
     workshop = path.with_name(f".{path.name}.new")
@@ -92,7 +91,9 @@ def new_file(connection: DuckDBPyConnection, path: Path) -> Iterator[None]:
     draft = workshop / "archive.duckdb"
     try:
         _empty(workshop)
-        connection.execute(f"ATTACH {schema.literal(draft)} AS fresh ({_WRITE_OPTIONS}, {_NEW_FILE_OPTIONS})")
+        connection.execute(
+            f"ATTACH {schema.literal(draft)} AS fresh ({_WRITE_OPTIONS}, BLOCK_SIZE {block_size:d})"
+        )
         connection.execute("USE fresh")
         schema.migrate(connection)
         yield

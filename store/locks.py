@@ -5,6 +5,8 @@ These are flock(2) locks: they can be shared, and they also exclude another thre
 
 import fcntl
 import os
+import struct
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -59,3 +61,19 @@ def is_held(path: Path) -> bool:
             return not try_lock(file.fileno(), fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
+
+
+def file_holder(path: Path, ignore: int | None = None) -> str | None:
+    """Who holds DuckDB's own lock on a file. Closing the file frees our process's lock, so hold none."""
+    is_linux = sys.platform == "linux"
+    layout = struct.Struct("hhqqi" if is_linux else "qqihh")
+    asked = layout.pack(fcntl.F_WRLCK, 0, 0, 0, 0) if is_linux else layout.pack(0, 0, 0, fcntl.F_WRLCK, 0)
+    with path.open("rb") as file:
+        answer = layout.unpack(fcntl.fcntl(file, fcntl.F_GETLK, asked))
+    kind, pid = (answer[0], answer[4]) if is_linux else (answer[3], answer[2])
+    if kind == fcntl.F_UNLCK or pid == ignore:
+        return None
+    try:
+        return f"{Path(f'/proc/{pid}/exe').readlink()} (PID {pid})"
+    except OSError:
+        return f"PID {pid}"

@@ -44,8 +44,8 @@ def migrate(connection: DuckDBPyConnection) -> None:
         connection.execute(
             "CREATE TABLE IF NOT EXISTS store.migrations (format INTEGER, applied_at TIMESTAMPTZ)"
         )
-        for script in _scripts(_SQL / "migrations" / f"{version:04d}"):
-            connection.execute(script)
+        for text in _scripts(_SQL / "migrations" / f"{version:04d}"):
+            connection.execute(text)
         connection.execute("INSERT INTO store.migrations VALUES (?, now())", [version])
         connection.commit()
 
@@ -75,6 +75,10 @@ def tail_columns() -> Columns:
             if columns.setdefault(name, kind) != kind:
                 raise AssertionError(f"{table}.{name} is {kind}, but {columns[name]} in another table")
     return columns
+
+
+def script(name: str) -> str:
+    return (_SQL / name).read_text(encoding="utf-8")
 
 
 def column_list(columns: Columns) -> str:
@@ -111,8 +115,8 @@ def create_views(connection: DuckDBPyConnection, source: str, tail: Path | None)
         if tail is not None:
             rows += f" UNION ALL {_tail_rows(table, source, tail)}"
         connection.execute(f"CREATE OR REPLACE VIEW store.all_{table} AS {rows}")
-    for script in _scripts(_SQL / "views"):
-        connection.execute(script)
+    for text in _scripts(_SQL / "views"):
+        connection.execute(text)
 
 
 def _tail_rows(table: str, source: str, tail: Path) -> str:

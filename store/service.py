@@ -19,11 +19,9 @@ from tapeduck.store.locks import is_held
 from tapeduck.store.records import Call, Row
 from tapeduck.store.settings import StoreSettings
 from tapeduck.store.tally import tally
+from tapeduck.store.upkeep.prune import prune_when_due
 
 log = logging.getLogger(__name__)
-
-Chore = Callable[[Archiver], None]
-"""Upkeep that runs after each move, such as retention. It decides for itself whether it is due."""
 
 _POLL_SECONDS = 0.02
 _RETRY_SECONDS = 2.0
@@ -39,10 +37,9 @@ class ArchiverService:
         settings: StoreSettings,
         analyst: AnalystFactory | None = None,
         on_calls: Callable[[Sequence[Call]], None] | None = None,
-        chores: Sequence[Chore] = (),
     ) -> None:
         self._folder, self._settings, self._analyst = folder, settings, analyst
-        self._on_calls, self._chores = on_calls, chores
+        self._on_calls = on_calls
         self._report = duty.Report()
 
     def run(self, stop: threading.Event) -> None:
@@ -102,8 +99,7 @@ class ArchiverService:
         try:
             if first or self._report.holder or self._folder.tail_files():
                 archiver.move(0.25, keep_tail=True)
-            for chore in self._chores:
-                chore(archiver)
+            prune_when_due(archiver, self._settings.retention)
         except Busy as busy:
             if busy.holder != self._report.holder:
                 log.info("%s holds the archive file; new calls wait in the tail.", busy.holder)

@@ -2,7 +2,6 @@
 
 import glob
 from collections.abc import Iterator, Sequence
-from importlib.resources import files
 from pathlib import Path
 
 from duckdb import DuckDBPyConnection
@@ -52,15 +51,11 @@ def _insert(connection: DuckDBPyConnection, group: list[Path]) -> None:
     columns = {table: schema.column_list(own) for table, own in schema.tables().items()}
     parts = {part for (part,) in connection.execute("SELECT DISTINCT part FROM moving").fetchall()}
     if "call_rows" in parts:
-        connection.execute(_script("move.sql").format_map(columns))
+        connection.execute(schema.script("move.sql").format_map(columns))
     for table in sorted(parts - {"call_rows", "pieces"}):
         connection.execute(
             f"INSERT INTO store.{table} SELECT {columns[table]} FROM moving WHERE part = ?", [table]
         )
     if "links" in parts:
-        connection.execute(_script("relink.sql"))
+        connection.execute(schema.script("relink.sql"))
     connection.execute("DELETE FROM store.progress WHERE batch < ?", [batch_of(group[-1])])
-
-
-def _script(name: str) -> str:
-    return (files("tapeduck.store") / "sql" / name).read_text(encoding="utf-8")

@@ -106,4 +106,4 @@ def _empty() -> Any:
     """A table with every column, so that all files have one schema."""
     nulls = ", ".join(f'NULL::{kind} AS "{name}"' for name, kind in schema.tail_columns().items())
     with schema.memory_connection() as connection:
-        return connection.execute(f"SET TimeZone = 'UTC'; SELECT {nulls} WHERE false").to_arrow_table()
+        return connection.sql(f"SET TimeZone = 'UTC'; SELECT {nulls} WHERE false").to_arrow_table()

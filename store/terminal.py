@@ -20,6 +20,18 @@ def excerpt(text: str, length: int) -> str:
     return printable(line if len(line) <= length and len(text) <= length * 8 else line[: length - 1] + "…")
 
 
+def count_of(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size_of(size: float) -> str:
+    for unit in ("B", "KB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} {unit}" if unit == "B" or size >= 100 else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
 def csv_text(text: str) -> str:
     """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
     risky = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))

@@ -6,7 +6,9 @@ CREATE OR REPLACE TEMP TABLE incoming AS SELECT id, digest FROM moving WHERE par
 CREATE OR REPLACE TEMP TABLE renamed AS
 SELECT incoming.id, coalesce(stored.id, min(incoming.id) OVER (PARTITION BY digest)) AS kept
 FROM incoming
-LEFT JOIN (SELECT id, digest FROM store.pieces SEMI JOIN incoming USING (digest)) AS stored USING (digest);
+LEFT JOIN (
+    SELECT digest, max(id) AS id FROM store.pieces SEMI JOIN incoming USING (digest) GROUP BY digest
+) AS stored USING (digest);
 
 INSERT INTO store.pieces
 SELECT {pieces} FROM moving

@@ -1,0 +1,38 @@
+-- Copies the calls named in `stripped` into a new file, brought down to the metadata tier just as
+-- privacy/tiers.py does. A piece without its text takes the negative of its id, for other calls may
+-- still need the whole one.
+
+CREATE OR REPLACE TEMP MACRO only_numbers_and(object, names) AS
+CASE WHEN object IS NOT NULL THEN to_json(map_from_entries([
+    (name, object -> ('/' || replace(replace(name, '~', '~0'), '/', '~1')))
+    FOR name IN json_keys(object)
+    IF name IN names
+        OR json_type(object, '/' || replace(replace(name, '~', '~0'), '/', '~1'))
+            IN ('BOOLEAN', 'BIGINT', 'UBIGINT', 'DOUBLE')
+]))::VARCHAR END;
+
+INSERT INTO fresh.store.call_rows
+SELECT * REPLACE (
+    'metadata' AS tier,
+    NULL AS query,
+    CASE WHEN outcome = 'error' AND error IS NOT NULL THEN concat('HTTP ', status) ELSE error END AS error,
+    NULL AS reply_text,
+    NULL AS reasoning_text,
+    NULL AS refusal,
+    only_numbers_and(params, $word_params) AS params,
+    only_numbers_and(assembly, $assembly_ids) AS assembly,
+    NULL AS state,
+    [-id FOR id IN message_ids] AS message_ids,
+    -tools_id AS tools_id,
+    [{'id': made.id, 'name': made.name, 'arguments': NULL} FOR made IN tool_calls] AS tool_calls,
+    NULL AS frame,
+    NULL AS separator,
+    NULL AS response,
+    '[]' AS request_headers,
+    '[]' AS response_headers,
+    [] AS chunk_sizes,
+    [] AS chunk_ms
+)
+FROM source_calls
+WHERE tier = 'full' AND call_id IN (FROM stripped)
+ORDER BY started_at;

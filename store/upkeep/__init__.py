@@ -1,0 +1,1 @@
+"""Looking after an archive: erasing, pruning, verifying and measuring it."""

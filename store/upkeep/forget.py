@@ -1,0 +1,75 @@
+"""Erasing a user or a conversation from every file of the archive."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from duckdb import DuckDBPyConnection
+
+from tapeduck.store import duty, schema
+from tapeduck.store.archive import Archive
+from tapeduck.store.upkeep.rewrite import rewrite, settled
+
+WAIT_SECONDS = 15.0
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Whom or what to forget."""
+
+    user: str | None = None
+    conversation: str | None = None
+
+
+@dataclass(frozen=True)
+class Leak:
+    """Someone else's conversation that holds the subject's words."""
+
+    conversation_id: str
+    user_id: str | None
+    calls: int
+    """From the first call that holds them."""
+
+
+@dataclass(frozen=True)
+class Erasure:
+    calls: int
+    conversations: int
+    leaks: list[Leak]
+    damaged_files: int
+    """Set-aside journal bytes. Whose they are cannot be told, so they all go."""
+
+
+def plan(archive: Archive, subject: Subject) -> Erasure:
+    """What `forget` would erase now."""
+    with archive.connect() as connection:
+        return _find(connection, archive, subject)
+
+
+def forget(archive: Archive, subject: Subject, *, scrub_leaks: bool, wait: float = WAIT_SECONDS) -> Erasure:
+    """Raises Busy if a reader holds the file for longer than `wait`. Then nothing is erased."""
+    with (
+        duty.take_over(archive.folder, archive.settings, archive.analyst) as archiver,
+        settled(archiver, wait) as connection,
+    ):
+        found = _find(connection, archive, subject)
+        connection.execute("CREATE TEMP TABLE stripped AS SELECT call_id FROM tainted WHERE ?", [scrub_leaks])
+        for file in archive.folder.damaged.glob("*"):
+            file.unlink()
+        rewrite(connection, archiver)
+    return found
+
+
+def _find(connection: DuckDBPyConnection, archive: Archive, subject: Subject) -> Erasure:
+    users = [] if subject.user is None else archive.spellings(subject.user)
+    connection.execute(
+        """CREATE TEMP TABLE named AS
+        SELECT call_id FROM calls WHERE user_id IN ?::VARCHAR[] OR conversation_id = ?""",
+        [users, subject.conversation],
+    )
+    connection.execute(schema.script("forget.sql"))
+    counts: Any = connection.execute(
+        "SELECT count(*), count(DISTINCT conversation_id) FROM calls SEMI JOIN dropped USING (call_id)"
+    ).fetchone()
+    leaks = connection.execute("SELECT thread, max(user_id), count(*) FROM tainted GROUP BY ALL ORDER BY ALL")
+    damaged = len(list(archive.folder.damaged.glob("*")))
+    return Erasure(counts[0], counts[1], [Leak(*row) for row in leaks.fetchall()], damaged)

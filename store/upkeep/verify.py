@@ -1,0 +1,62 @@
+"""Checking that the archive holds what it says: every reference, and every body against its hash."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from hashlib import sha256
+
+from tapeduck.store import schema
+from tapeduck.store.archive import Archive
+from tapeduck.store.records import Call
+from tapeduck.store.selection import Selection
+
+_MISSING_PIECE = """
+    SELECT DISTINCT call_id
+    FROM (SELECT call_id, unnest(list_append(message_ids, tools_id)) AS id FROM store.all_call_rows)
+    WHERE id IS NOT NULL AND id NOT IN (SELECT id FROM store.all_pieces)"""
+
+_REFERENCES = {
+    "refers to a message that is missing": _MISSING_PIECE,
+    "is stored more than once": "SELECT call_id FROM calls GROUP BY ALL HAVING count(*) > 1",
+    "has another number of messages than it should": """
+        SELECT call_id FROM store.all_call_rows WHERE len(message_ids) != coalesce(message_count, 0)""",
+    "refers to a message whose id is not unique": """
+        SELECT DISTINCT call_id FROM (SELECT call_id, unnest(message_ids) AS id FROM store.all_call_rows)
+        WHERE id IN (SELECT id FROM store.all_pieces GROUP BY id HAVING count(*) > 1)""",
+    # An import may hold just a part of a conversation.
+    "continues a call that is missing": """
+        SELECT call_id FROM calls
+        WHERE source = 'proxy' AND parent_call_id NOT IN (SELECT call_id FROM calls)""",
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    call_id: str
+    problem: str
+
+
+def verify(archive: Archive, on_call: Callable[[], None] = lambda: None) -> Iterator[Fault]:
+    references = _REFERENCES | {
+        f"is missing, but store.{table} refers to it": f"""
+            SELECT call_id FROM store.all_{table} WHERE call_id IS NOT NULL
+            EXCEPT SELECT call_id FROM calls"""
+        for table, columns in schema.tables().items()
+        if "call_id" in columns and table not in ("call_rows", "links")
+    }
+    for problem, query in references.items():
+        yield from (Fault(call_id, problem) for (call_id,) in archive.query(query).rows)
+    for call in archive.calls(Selection(where=f"call_id NOT IN ({_MISSING_PIECE})")):
+        yield from (Fault(call.call_id, problem) for problem in _body_faults(call))
+        on_call()
+
+
+def _body_faults(call: Call) -> Iterator[str]:
+    bodies = {
+        "request": (call.request, call.request_sha256),
+        "response": (call.response, call.response_sha256),
+    }
+    for side, (body, digest) in bodies.items():
+        if body is None and call.tier == "full":
+            yield f"has lost its {side}"
+        elif body is not None and sha256(body).hexdigest() != digest:
+            yield f"has a {side} that does not match its hash"
