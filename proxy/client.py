@@ -1,16 +1,25 @@
 """The HTTP client that talks to upstreams, with every default that would change a call turned off."""
 
 import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 import aiohttp
 
 from tapeduck.proxy.headers import CLIENT_DEFAULTS, MAX_HEADER_SIZE, MAX_HEADERS
 from tapeduck.proxy.settings import ProxySettings
+from tapeduck.proxy.websocket import stop_unless_upgraded
 from tapeduck.store.errors import UsageError
 from tapeduck.store.settings import Network
 
 _POOL_SECONDS = 4.0  # many servers drop an idle connection after 5
 READ_BUFFER_BYTES = 64 << 10
+
+
+class Sessions(NamedTuple):
+    http: aiohttp.ClientSession
+    sockets: aiohttp.ClientSession
 
 
 def tls_context(network: Network) -> ssl.SSLContext | bool:
@@ -25,20 +34,25 @@ def tls_context(network: Network) -> ssl.SSLContext | bool:
     return context
 
 
-def new_session(settings: ProxySettings, network: Network) -> aiohttp.ClientSession:
-    session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_POOL_SECONDS, ssl=tls_context(network)),
-        timeout=aiohttp.ClientTimeout(
-            total=None, connect=settings.connect_seconds, sock_read=settings.idle_seconds
-        ),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        skip_auto_headers=CLIENT_DEFAULTS,
-        auto_decompress=False,
-        proxy=network.http_proxy,
-        read_bufsize=READ_BUFFER_BYTES,
-        max_line_size=MAX_HEADER_SIZE,
-        max_field_size=MAX_HEADER_SIZE,
-        max_headers=MAX_HEADERS,
-    )
-    session._retry_connection = False  # aiohttp would send a PUT or DELETE a second time
-    return session
+@asynccontextmanager
+async def open_sessions(settings: ProxySettings, network: Network) -> AsyncIterator[Sessions]:
+    def session(*middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
+        made = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_POOL_SECONDS, ssl=tls),
+            timeout=aiohttp.ClientTimeout(connect=settings.connect_seconds, sock_read=settings.idle_seconds),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=CLIENT_DEFAULTS,
+            auto_decompress=False,
+            proxy=network.http_proxy,
+            middlewares=middlewares,
+            read_bufsize=READ_BUFFER_BYTES,
+            max_line_size=MAX_HEADER_SIZE,
+            max_field_size=MAX_HEADER_SIZE,
+            max_headers=MAX_HEADERS,
+        )
+        made._retry_connection = False  # aiohttp would send a PUT or DELETE a second time
+        return made
+
+    tls = tls_context(network)
+    async with session() as http, session(stop_unless_upgraded) as sockets:
+        yield Sessions(http, sockets)

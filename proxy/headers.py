@@ -41,15 +41,17 @@ class Sorted:
 
     def __init__(self, raw: Iterable[tuple[bytes, bytes]], connection: str | None) -> None:
         forward, record = [], []
+        spellings: dict[str, str] = {}
         self.secrets: list[bytes] = []
         for raw_name, raw_value in raw:
-            name, forwarded, recorded, secret = _treatment(raw_name)
+            name, lowered, forwarded, recorded, secret = _treatment(raw_name)
             try:
                 sent = kept = raw_value.decode()
             except UnicodeDecodeError:
                 sent, kept = raw_value.decode(errors="surrogateescape"), raw_value.decode("latin-1")
             if forwarded:
-                forward.append((name, sent))
+                # aiohttp drops a repeated header unless it is spelled as before.
+                forward.append((spellings.setdefault(lowered, name), sent))
             if recorded:
                 record.append((name, kept))
             elif secret:
@@ -62,11 +64,11 @@ class Sorted:
 
 
 @lru_cache(maxsize=1024)
-def _treatment(raw_name: bytes) -> tuple[str, bool, bool, bool]:
+def _treatment(raw_name: bytes) -> tuple[str, str, bool, bool, bool]:
     name = raw_name.decode("latin-1")
     lowered = name.lower()
     own_hop, secret = lowered in _HOP_BY_HOP, is_credential(lowered)
-    return name, not (own_hop or lowered.startswith(PREFIX)), not (own_hop or secret), secret
+    return name, lowered, not (own_hop or lowered.startswith(PREFIX)), not (own_hop or secret), secret
 
 
 class RelayedResponse(web.StreamResponse):

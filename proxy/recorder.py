@@ -32,6 +32,7 @@ class Owner(Protocol):
 class Recorder:
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
+        self.is_stopping = False
         self._queue: deque[tuple[Owner, bytes]] = deque()
         self._queued_bytes = 0
         self._mutex = threading.Lock()

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from tapeduck.proxy.client import READ_BUFFER_BYTES, new_session
+from tapeduck.proxy.client import READ_BUFFER_BYTES, open_sessions
 from tapeduck.proxy.errors import ProxyError
 from tapeduck.proxy.headers import MAX_HEADER_SIZE, MAX_HEADERS, keep_header_bytes
 from tapeduck.proxy.monitoring import Monitor
@@ -107,9 +107,9 @@ async def running_proxy(
 ) -> AsyncIterator[Recorder]:
     """Serves until the block ends. Calls in flight then get `drain_seconds` to finish."""
     keep_header_bytes()
-    async with new_session(settings, network or Network()) as session:
+    async with open_sessions(settings, network or Network()) as sessions:
         recorder = Recorder(Journal(folder, "proxy"))
-        relay = Relay(settings, router, session, recorder, code_version, window_config)
+        relay = Relay(settings, router, sessions, recorder, code_version, window_config)
         monitor = Monitor(folder, recorder)
         handlers: set[asyncio.Task[Any]] = set()
 
@@ -144,7 +144,7 @@ async def running_proxy(
             await site.stop()
             await _drain(handlers, settings.drain_seconds)
         finally:
-            relay.is_stopping = True
+            recorder.is_stopping = True
             await runner.cleanup()
             await asyncio.to_thread(recorder.close)
 

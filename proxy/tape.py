@@ -29,8 +29,7 @@ class Tape:
         self._request_masker = self._response_masker = Masker(secrets, BODY_KEY_LENGTH)
         self._encoded_error: tuple[str, bytearray] | None = None
         self._size = 0
-        self._begun = self._cut = False
-        self._written = False
+        self._begun = self._written = self._request_is_whole = self._cut = False
 
     def request(self, chunk: bytes, *, last: bool) -> None:
         """The request arrives, with all or the next part of its body."""
@@ -38,6 +37,7 @@ class Tape:
             return
         body = self._capped(self._request_masker.feed(chunk, last=last), self._request_room)
         self._request_room -= len(body)
+        self._request_is_whole = last
         if not self._begun:
             self._begun = True
             self._head.redacted |= self._request_masker.masked
@@ -48,6 +48,8 @@ class Tape:
 
     def response(self, status: int, headers: Headers, whole: bytes | None = None) -> None:
         """The response begins. If it is `whole` already, one append records and ends it."""
+        if not self._begun:
+            self.request(b"", last=False)
         if self._ended:
             return
         masker = self._response_masker = Masker(
@@ -74,19 +76,18 @@ class Tape:
     ) -> None:
         """Only the first ending counts. `last` is the final part of the response."""
         if not self._begun:
-            self.request(b"", last=True)
+            self.request(b"", last=False)
         if self._ended:
             return
         self._ended = True
+        self._cut |= not self._request_is_whole
+        if ending == "client_left" and self._recorder.is_stopping:
+            ending = "interrupted"  # it was we who hung up
         body = self._response_body(last, last=True)
         masked = self._request_masker.masked or self._response_masker.masked
         self._append(
             before + body + self._pack(Kind.END, _encode(End(ending, self._size, error, masked, self._cut)))
         )
-
-    def note_cut(self) -> None:
-        """Some of a body was never read."""
-        self._cut = True
 
     def last_words(self) -> bytes:
         if not self._written:

@@ -1,0 +1,209 @@
+"""Relaying a WebSocket, and recording its frames.
+
+The socket is one call, whose response is a transcript: an event named `client` or `server` for each
+frame. On `/responses`, each `response.create` and the events that answer it are a call of their own.
+"""
+
+import asyncio
+import base64
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+import msgspec
+from aiohttp import WSCloseCode, WSMsgType, hdrs, web
+from msgspec.structs import replace
+
+from tapeduck.proxy.headers import CALL_ID, Sorted
+from tapeduck.proxy.outbound import Outbound
+from tapeduck.proxy.settings import ProxySettings
+from tapeduck.proxy.tape import Tape
+from tapeduck.store.journal.format import RequestHead
+from tapeduck.store.records import Ending
+from tapeduck.store.wire import sse
+from tapeduck.store.wire.endpoints import WEBSOCKET, classify
+from tapeduck.store.wire.responses_stream import FINAL_EVENTS
+
+_Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+
+_HANDSHAKE = (hdrs.SEC_WEBSOCKET_ACCEPT, hdrs.SEC_WEBSOCKET_EXTENSIONS, hdrs.SEC_WEBSOCKET_PROTOCOL)
+_EVENT_STREAM = (("Content-Type", "text/event-stream"),)
+_MAX_OPEN_EXCHANGES = 1000
+
+
+class NotUpgraded(Exception):
+    """The upstream answered the handshake with plain HTTP, which is relayed like any response."""
+
+    def __init__(self, answer: aiohttp.ClientResponse) -> None:
+        self.answer = answer
+
+
+async def stop_unless_upgraded(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """A client middleware. Left alone, `ws_connect` would follow a redirect and drop an error's body."""
+    answer = await send(request)
+    if answer.status != 101:
+        raise NotUpgraded(answer)
+    return answer
+
+
+def is_handshake(request: web.BaseRequest) -> bool:
+    return hdrs.UPGRADE in request.headers and web.WebSocketResponse().can_prepare(request).ok
+
+
+async def connect(
+    session: aiohttp.ClientSession, outbound: Outbound, settings: ProxySettings
+) -> aiohttp.ClientWebSocketResponse:
+    offered = ",".join(outbound.headers.popall(hdrs.SEC_WEBSOCKET_PROTOCOL, []))
+    protocols = [name.strip() for name in offered.split(",") if name.strip()]
+    # Browsers cannot set headers, so they send the key as `openai-insecure-api-key.KEY`.
+    outbound.secrets += [name.partition(".")[2].encode(errors="replace") for name in protocols]
+    outbound.headers.popall(hdrs.SEC_WEBSOCKET_EXTENSIONS, None)
+    return await session.ws_connect(
+        outbound.url,
+        headers=outbound.headers,
+        protocols=protocols,
+        autoping=False,
+        autoclose=False,
+        max_msg_size=settings.max_request_size,
+    )
+
+
+class Conduit:
+    """Both ends of one socket."""
+
+    def __init__(
+        self,
+        upstream: aiohttp.ClientWebSocketResponse,
+        tape: Tape,
+        head: RequestHead,
+        new_tape: Callable[[RequestHead], Tape],
+        settings: ProxySettings,
+    ) -> None:
+        self._upstream, self._tape, self._settings = upstream, tape, settings
+        self._new_tape, self._head = new_tape, head
+        self._splits_exchanges = classify(WEBSOCKET, head.path) == "responses"
+        self._waiting: dict[str | None, deque[Tape]] = {}
+        self._answering: dict[str | None, Tape] = {}
+
+    async def run(self, request: web.BaseRequest) -> web.WebSocketResponse:
+        client = await self._accept(request)
+        pumps = [
+            asyncio.create_task(self._pump(client, self._upstream, self._from_client)),
+            asyncio.create_task(self._pump(self._upstream, client, self._from_server)),
+        ]
+        try:
+            await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            by_client = not pumps[1].done()
+            closing = next((pump.result() for pump in pumps if pump.done()), None)
+            for pump in pumps:
+                pump.cancel()
+            self._end("client_left" if by_client else "upstream_broke", is_clean=closing is not None)
+            if closing is None and request.transport is not None:
+                request.transport.close()  # with no close frame, as the other side did
+            await asyncio.shield(self._close(client, closing))
+        return client
+
+    async def _accept(self, request: web.BaseRequest) -> web.WebSocketResponse:
+        answer = self._upstream._response
+        headers = Sorted(answer.raw_headers, None)
+        self._tape.response(answer.status, headers.record)
+        client = web.WebSocketResponse(
+            protocols=[self._upstream.protocol] if self._upstream.protocol else [],
+            autoping=False,
+            autoclose=False,
+            compress=False,
+            max_msg_size=self._settings.max_request_size,
+        )
+        for name in _HANDSHAKE:
+            headers.forward.popall(name, None)
+        client.headers.extend(headers.forward)
+        if not self._tape.is_off:
+            client.headers[CALL_ID] = self._tape.call_id
+        await client.prepare(request)
+        return client
+
+    async def _pump(
+        self, source: _Socket, sink: _Socket, record: Callable[[bytes, bool], Tape]
+    ) -> tuple[int, bytes] | None:
+        """Returns the code and reason with which the source closed, or None if the socket broke."""
+        with suppress(ConnectionError, TimeoutError, aiohttp.ClientError):
+            while True:
+                frame = await source.receive()
+                if frame.type is WSMsgType.CLOSE:
+                    return frame.data or WSCloseCode.OK, (frame.extra or "").encode()
+                if frame.type not in (WSMsgType.TEXT, WSMsgType.BINARY, WSMsgType.PING, WSMsgType.PONG):
+                    return None
+                data = frame.data.encode() if frame.type is WSMsgType.TEXT else bytes(frame.data)
+                if frame.type in (WSMsgType.TEXT, WSMsgType.BINARY):
+                    tape = record(data, frame.type is WSMsgType.TEXT)
+                    if tape.lost and self._settings.on_record_failure == "refuse":
+                        return WSCloseCode.TRY_AGAIN_LATER, b"tapeduck: the call cannot be recorded"
+                async with asyncio.timeout(self._settings.client_idle_seconds):
+                    await sink.send_frame(data, frame.type)
+        return None
+
+    def _from_client(self, data: bytes, is_text: bool) -> Tape:
+        kind, lane = self._peek(data, is_text)
+        if kind != "response.create" or sum(map(len, self._waiting.values())) >= _MAX_OPEN_EXCHANGES:
+            return self._transcribe(b"client", data, is_text)
+        exchange = self._new_tape(replace(self._head, method=WEBSOCKET))
+        exchange.request(data, last=True)
+        self._waiting.setdefault(lane, deque()).append(exchange)
+        return exchange
+
+    def _from_server(self, data: bytes, is_text: bool) -> Tape:
+        """Requests on one lane (`stream_id`) are answered in order."""
+        kind, lane = self._peek(data, is_text)
+        is_final = kind in FINAL_EVENTS or kind == "error"
+        # A stray `response.failed` may follow an `error`, and must not be taken for the next answer.
+        if kind and kind != "response.failed" and lane not in self._answering and lane in self._waiting:
+            self._answering[lane] = self._waiting[lane].popleft()
+            self._answering[lane].response(101, _EVENT_STREAM)
+            if not self._waiting[lane]:
+                del self._waiting[lane]
+        if not kind or lane not in self._answering:
+            return self._transcribe(b"server", data, is_text)
+        exchange = self._answering[lane]
+        exchange.chunk(sse.frame(data))
+        if is_final:
+            self._answering.pop(lane).end("complete")
+        return exchange
+
+    def _peek(self, data: bytes, is_text: bool) -> tuple[str | None, str | None]:
+        if is_text and self._splits_exchanges:
+            with suppress(ValueError, RecursionError):
+                event = _read_event(data)
+                if event.type.startswith(("response.", "error")):
+                    return event.type, event.stream_id
+        return None, None
+
+    def _transcribe(self, side: bytes, data: bytes, is_text: bool) -> Tape:
+        self._tape.chunk(
+            sse.frame(data, side) if is_text else sse.frame(base64.b64encode(data), side + b"-binary")
+        )
+        return self._tape
+
+    def _end(self, ending: Ending, *, is_clean: bool) -> None:
+        for exchange in [*self._answering.values(), *(t for lane in self._waiting.values() for t in lane)]:
+            exchange.end(ending)
+        self._tape.end("complete" if is_clean else ending)
+
+    async def _close(self, client: web.WebSocketResponse, closing: tuple[int, bytes] | None) -> None:
+        if closing is None:
+            self._upstream._response.close()
+            return
+        sockets: list[Any] = [client, self._upstream]
+        await asyncio.gather(*(socket.close(code=closing[0], message=closing[1]) for socket in sockets))
+
+
+class _Event(msgspec.Struct):
+    type: str = ""
+    stream_id: str | None = None
+
+
+_read_event = msgspec.json.Decoder(_Event).decode
