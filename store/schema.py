@@ -30,10 +30,10 @@ def memory_connection() -> DuckDBPyConnection:
 
 def version_of(connection: DuckDBPyConnection) -> int:
     try:
-        row = connection.execute("SELECT max(format) FROM store.migrations").fetchone()
+        rows = connection.execute("SELECT max(format) FROM store.migrations").fetchall()
     except duckdb.CatalogException:
         return 0
-    return int(row[0] or 0) if row else 0
+    return int(rows[0][0] or 0)
 
 
 def migrate(connection: DuckDBPyConnection) -> None:
@@ -91,8 +91,8 @@ def literal(text: str | Path) -> str:
 
 
 def views_are_current(connection: DuckDBPyConnection, tail: Path | None) -> bool:
-    installed = connection.execute("SELECT fingerprint, tail FROM store.installed_views").fetchone()
-    return installed == (_fingerprint(), tail and str(tail))
+    installed = connection.execute("SELECT fingerprint, tail FROM store.installed_views").fetchall()
+    return installed == [(_fingerprint(), tail and str(tail))]
 
 
 def install_views(connection: DuckDBPyConnection, tail: Path | None) -> None:
