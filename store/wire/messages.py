@@ -3,9 +3,13 @@
 Two messages mean the same if their role, text, attachments and tool calls do. Key order, null
 fields, surrounding white space, content as parts, reasoning and tool-call ids make no difference:
 apps change all of these when they send a reply back.
+
+The first digit of a message's hash is its voice, and the rest is what it says. So a history can be
+checked from its hashes alone.
 """
 
 import re
+from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any
 
@@ -29,6 +33,10 @@ TEXT_PARTS = frozenset({"text", "input_text", "output_text", "summary_text", "re
 REASONING_PARTS = frozenset({"thinking", "reasoning", "redacted_thinking"})
 TOOL_CALL_ITEMS = frozenset({"function_call", "custom_tool_call"})
 
+SILENT, SYSTEM, USER, REPLY, TOOL_CALL, RESULT, UNKNOWN = "0123456"
+"""The voices. Reasoning, hosted-tool items and empty replies are silent: apps may leave them out."""
+
+_VOICES = {"system": SYSTEM, "developer": SYSTEM, "user": USER, "tool": RESULT, "function": RESULT}
 _THINKING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
 
 
@@ -88,6 +96,11 @@ def meaning_hash(item: dict[str, Any]) -> str:
     return _meaning(item, *content_of(item), tool_calls_of(item))
 
 
+def reply_hash(text: str | None, calls: Sequence[ToolCall] = ()) -> str:
+    """The `hash` of an assistant message with this text and these tool calls."""
+    return _meaning({"role": "assistant"}, text, [], calls)
+
+
 def role_of(item: dict[str, Any]) -> str:
     if role := as_text(item.get("role")):
         return role
@@ -141,15 +154,21 @@ def _tool_call(call_id: Any, function: Any) -> ToolCall:
     return ToolCall(as_text(call_id), as_text(function.get("name")), arguments)
 
 
-def _meaning(item: dict[str, Any], text: str | None, attachments: list[Any], calls: list[ToolCall]) -> str:
+def _meaning(
+    item: dict[str, Any], text: str | None, attachments: list[Any], calls: Sequence[ToolCall]
+) -> str:
     role, kind = role_of(item), as_text(item.get("type")) or "message"
     text = strip_thinking(text or "") if role == "assistant" else text or ""
-    facts: list[Any] = ["system" if role == "developer" else role, text.strip(), attachments]
+    facts: list[Any] = [text.strip(), attachments]
     facts += [[call.name, _arguments(call.arguments)] for call in calls]
+    voice = _VOICES.get(role, UNKNOWN)
     if kind != "message" and role != "tool" and not calls:
         # Reasoning and hosted-tool items say nothing that we can read; their id tells them apart.
         facts += [kind, item.get("id") or item.get("encrypted_content")]
-    return blake2b(canonical(facts), digest_size=16).hexdigest()
+        voice = SILENT
+    elif role == "assistant":
+        voice = TOOL_CALL if calls else REPLY if any(facts) else SILENT
+    return voice + blake2b(canonical(facts), digest_size=16).hexdigest()[1:]
 
 
 def _arguments(text: str | None) -> Any:

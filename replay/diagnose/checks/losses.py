@@ -1,0 +1,172 @@
+"""What a request has lost: its system prompt, its oldest turns, or something from the middle."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from tapeduck.replay.diagnose.align import Gap, is_loose
+from tapeduck.replay.diagnose.checks.scene import Fault, Scene, describe
+from tapeduck.replay.diagnose.checks.shape import pairing_errors
+from tapeduck.replay.diagnose.findings import Severity
+from tapeduck.replay.diagnose.node import Node
+from tapeduck.replay.diagnose.prompt import ASSISTANT, CHARS_PER_TOKEN
+from tapeduck.store.wire.messages import REPLY, RESULT, TOOL_CALL, USER
+
+_PINNED = 2
+"""A window may keep this many opening messages, and cut after them."""
+_TOKEN_SLACK = 0.7
+"""Apps count tokens in their own way, so a budget counts as reached from this share."""
+_SUMMARY_CHARS = 20
+_CLIP_CAUSE = "Likely cause: a LIMIT or a slice on the history."
+
+
+def system_prompt_dropped(scene: Scene) -> Iterator[Fault]:
+    parent, prompt = scene.link.parent, scene.prompt
+    if parent is None or not (old := parent.branch.setup.system) or prompt.system[:1] == old[:1]:
+        return
+    is_only_rest = bool(prompt.system) and old[0] not in prompt.system and set(prompt.system) <= set(old)
+    if prompt.system and not is_only_rest:
+        return
+    if prompt.is_chained and not parent.branch.has_instructions:
+        return
+    cause = (
+        "`instructions` are not carried over from the previous response, so send them every time"
+        if prompt.is_chained
+        else "it is added only on the first turn, or is trimmed with the oldest messages"
+    )
+    detail = f"The system prompt that the call before had is gone. Likely cause: {cause}."
+    yield Fault("system_prompt_dropped", "error", detail)
+
+
+def history_forgotten(scene: Scene) -> Iterator[Fault]:
+    if last := scene.link.forgotten:
+        detail = (
+            "None of the conversation's earlier messages was sent. Either the history was not loaded, "
+            "or the user edited the first message."
+        )
+        yield Fault("history_clipped", "info", detail, last)
+
+
+def history_lost(scene: Scene) -> Iterator[Fault]:
+    parent = scene.link.parent
+    for gap in scene.link.change.gaps:
+        if parent is None or not (lost := _unreplaced(scene, gap)) or is_summarised(scene, gap):
+            continue
+        is_pinned = gap.lead <= _PINNED and scene.prompt.window.limits and not _breach(scene, parent, lost)
+        if gap.lead == 0 and (gap.at == 0 or lost[-1] >= parent.branch.preamble):
+            yield from _clipped(scene, parent, lost)
+        elif not (is_pinned and _has_limit(scene)):
+            yield from _dropped(scene, parent, gap, lost)
+
+
+def is_summarised(scene: Scene, gap: Gap) -> bool:
+    """Whether something shorter has taken the place of the messages that are lost here."""
+    parent, prompt = scene.link.parent, scene.prompt
+    if parent is None or not gap.lost:
+        return False
+    stand_ins = [at for at in gap.new if at < len(prompt.keys) - 1 and prompt.keys[at][0] in (USER, REPLY)]
+    stand_ins = [at for at in stand_ins if at not in scene.origins or scene.origins[at].kind != "copy"]
+    if stand_ins and (gap.lead == 0 or len(gap.lost) > len(gap.new)):
+        return True
+    if gap.lead > _PINNED or (gap.lead and len(gap.lost) < 2):
+        return False
+    old = parent.branch.setup
+    if prompt.assembly.get("summary_call_id"):
+        return True
+    if not set(prompt.system) - set(old.system):
+        return False
+    has_grown = (
+        len(prompt.system) > len(old.system) or prompt.system_chars > old.system_chars + _SUMMARY_CHARS
+    )
+    return has_grown or prompt.window.summarises or parent.branch.is_summarised
+
+
+def _unreplaced(scene: Scene, gap: Gap) -> list[int]:
+    """The lost messages, less those that have another in their place, or were sent in another role."""
+    if not gap.lost:
+        return []
+    prompt, change = scene.prompt, scene.link.change
+    is_end = gap is change.gaps[-1]
+    others = Counter(_side(prompt.keys[at]) for at in gap.new if not is_end or at < prompt.closed)
+    recast = {key[1:] for key in (*(prompt.keys[at] for at in gap.new if not is_end), *prompt.system)}
+    recast |= {prompt.keys[at][1:] for at in gap.new[:-1]}
+    lost = []
+    for place in gap.lost:
+        key = change.said[place]
+        if others[_side(key)] > 0:
+            others[_side(key)] -= 1
+        elif key[1:] not in recast and not (is_loose(change.said, place) and key in prompt.keys):
+            lost.append(place)
+    return lost
+
+
+def _side(key: str) -> str:
+    return REPLY if key[0] in ASSISTANT else key[0]
+
+
+def _clipped(scene: Scene, parent: Node, lost: list[int]) -> Iterator[Fault]:
+    window, said = scene.prompt.window, scene.link.change.said
+    what = f"The oldest {describe(said[place] for place in lost)} fell out of the history"
+    severity: Severity = "error"
+    if not window.limits:
+        why = "the declared strategy is full" if window.strategy else "no window is declared"
+        advice = "" if window.strategy else " If that is meant, declare it in X-Tapeduck-Window."
+        detail = f"{what}, and {why}. {_CLIP_CAUSE}{advice}"
+        severity = "info" if parent.branch.is_summarised else severity
+    elif breach := _breach(scene, parent, lost):
+        detail = f"{what}, though {breach}. {_CLIP_CAUSE}"
+    elif window.strategy == "summary" and not parent.branch.is_summarised:
+        detail = f"{what}, and no summary took their place, though the declared strategy is summary."
+        severity = "warning"
+    else:
+        return
+    if lost[-1] < parent.branch.preamble:
+        severity, detail = (
+            "info",
+            f"{what}. They were there from the first call: perhaps a greeting or examples.",
+        )
+    yield Fault("history_clipped", severity, detail)
+
+
+def _has_limit(scene: Scene) -> bool:
+    return bool(scene.prompt.window.max_messages or scene.prompt.window.max_tokens)
+
+
+def _breach(scene: Scene, parent: Node, lost: list[int]) -> str | None:
+    """Why the declared window does not account for the loss. Any one limit that is reached does."""
+    prompt, change, window = scene.prompt, scene.link.change, scene.prompt.window
+    reasons = []
+    if most := window.max_messages:
+        # Windows cut at the start of a turn, and some cut deep once so as not to cut on every turn.
+        turn_start = next((p for p in range(lost[-1], -1, -1) if change.said[p][0] == USER), 0)
+        sent = len(prompt.call.messages)
+        cuts_deep = window.strategy != "sliding" and sent + len(lost) > most and 2 * (sent + 1) >= most
+        if sent + lost[-1] + 1 - turn_start >= most or cuts_deep:
+            return None
+        reasons.append(f"the window allows {most:,} messages and {sent:,} were sent")
+    if window.max_tokens:
+        budget = window.max_tokens - (window.reserve_tokens or 0)
+        needed = parent.tokens + sum(prompt.messages[at].chars for at in change.added) // CHARS_PER_TOKEN
+        if max(needed, prompt.call.input_tokens or 0) >= _TOKEN_SLACK * budget:
+            return None
+        reasons.append(f"the window allows {budget:,} tokens and about {needed:,} would have held them")
+    return " and ".join(reasons) or None
+
+
+def _dropped(scene: Scene, parent: Node, gap: Gap, lost: list[int]) -> Iterator[Fault]:
+    prompt, said = scene.prompt, scene.link.change.said
+    keys = [said[place] for place in lost]
+    is_tools = all(key[0] in (TOOL_CALL, RESULT) for key in keys)
+    if is_tools and any(pairing_errors(scene)):
+        return
+    what = f"The history lost {describe(keys)} before position {prompt.position(gap.at)}"
+    if is_tools and not any(key[0] == RESULT for key in prompt.keys[: gap.at]):
+        harmless = "The app may leave finished tool calls out on purpose."
+    elif lost[-1] < parent.branch.preamble:
+        harmless = "It was there from the first call, so it may be an example."
+    elif all(is_loose(said, place) for place in lost):
+        harmless = "It stood beside another user message, so it may be context meant for one turn."
+    else:
+        cause = "a write that failed or came late, or a filter on the stored messages"
+        yield Fault("message_dropped", "error", f"{what}. Likely cause: {cause}.", subject=keys[0])
+        return
+    yield Fault("message_dropped", "info", f"{what}. {harmless}")

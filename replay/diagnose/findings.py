@@ -1,0 +1,56 @@
+"""What the checks report."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal
+
+from tapeduck.store.records import Row
+
+Severity = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+
+KINDS = {
+    "system_prompt_dropped": "lost its system or developer prompt",
+    "history_clipped": "lost its oldest turns",
+    "message_dropped": "lost a message from the middle",
+    "message_duplicated": "repeats a message that was said once",
+    "history_reordered": "has turns out of order",
+    "history_rewritten": "holds an assistant message that the model never said",
+    "cross_conversation_leak": "holds a turn from another conversation",
+    "lost_update": "lacks a turn that ran at the same time as its neighbour",
+    "stale_history": "was built from an older history",
+    "tool_pairing": "has a tool call with no result, or a result with no call",
+    "role_sequence": "has an impossible order of roles",
+    "user_changed": "belongs to another user than the turns before it",
+    "state_changed": "lost or changed a key of the state",
+    "window_pressure": "nears or passes the model's window",
+    "cache_break": "changed an early message and so lost the prompt cache",
+}
+"""Each kind, and what it says of a request."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """A row of the `findings` view."""
+
+    kind: str
+    severity: Severity
+    call_id: str
+    related_call_id: str | None = None
+    conversation_id: str | None = None
+    code_version: str | None = None
+    detail: str
+
+
+def finding_row(call_id: str, findings: Iterable[Finding]) -> Row:
+    """The row that makes these, and no others, the findings of a call."""
+    found = [
+        {"kind": f.kind, "severity": f.severity, "related_call_id": f.related_call_id, "detail": f.detail}
+        for f in findings
+    ]
+    return Row("finding_rows", {"call_id": call_id, "checked_at": datetime.now(UTC), "findings": found})
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

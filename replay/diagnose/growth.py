@@ -1,0 +1,101 @@
+"""The node that a checked call becomes.
+
+Only fresh messages join what was said. Copies, leaks and rewrites stay strays, so a later request that
+is right again is not blamed for lacking them.
+"""
+
+from tapeduck.replay.diagnose.checks.losses import is_summarised
+from tapeduck.replay.diagnose.checks.scene import Scene
+from tapeduck.replay.diagnose.node import STRAY, Branch, Node
+from tapeduck.replay.diagnose.prompt import ASSISTANT, CHARS_PER_TOKEN, Keys, reply_forms
+from tapeduck.store.records import Call
+from tapeduck.store.wire.messages import SYSTEM, USER
+
+
+def grow(scene: Scene, call: Call, number: int, questions: int, faults: dict[str, int]) -> Node:
+    """`call` has its links."""
+    prompt, parent = scene.prompt, scene.link.parent
+    said, sent, places = ((), (), None) if call.purpose else _history(scene)
+    is_prefilled = bool(prompt.keys) and prompt.keys[-1][0] in ASSISTANT and bool(scene.link.change.added)
+    is_question = bool(prompt.keys) and prompt.keys[-1][0] == USER
+    replied = max(call.output_tokens or 0, len(call.reply_text or "") // CHARS_PER_TOKEN)
+    return Node(
+        id=number,
+        parent=parent.id if parent else None,
+        call_id=call.call_id,
+        turn=None if call.purpose else (call.turn or 1),
+        questions=questions,
+        started=prompt.started,
+        ended=prompt.ended,
+        is_ok=call.outcome == "ok",
+        is_vague=call.outcome != "ok"
+        or call.cut
+        or is_prefilled
+        or call.finish_reason in ("length", "content_filter"),
+        said=said,
+        sent=sent,
+        places=places,
+        replies=reply_forms(call),
+        asked_chars=prompt.messages[-1].chars if is_question else parent.asked_chars if parent else 0,
+        tokens=max(call.input_tokens or 0, prompt.estimate) + replied,
+        input_tokens=call.input_tokens,
+        estimate=prompt.estimate,
+        revision=prompt.revision if prompt.assembly else None,
+        rival=scene.rival.id if scene.rival else None,
+        branch=_branch(scene, call, said, faults),
+    )
+
+
+def _history(scene: Scene) -> tuple[Keys, Keys, tuple[int, ...] | None]:
+    """What has been said, what was sent, and where the one stands in the other."""
+    prompt, change = scene.prompt, scene.link.change
+    keys, fresh = prompt.keys, _fresh(scene)
+    said = change.said + tuple([keys[at] for at in fresh])
+    if change.is_extension and change.before is change.said and len(fresh) == len(change.added):
+        return said, said, None
+    carried = change.before if prompt.is_chained else ()
+    sent = carried + keys
+    places = [*change.places, *[STRAY] * (len(sent) - len(change.places))]
+    for place, at in enumerate(fresh, start=len(change.said)):
+        places[len(carried) + at] = place
+    return (said, said, None) if sent == said else (said, sent, tuple(places))
+
+
+def _fresh(scene: Scene) -> list[int]:
+    prompt, parent, end = scene.prompt, scene.link.parent, scene.link.change.gaps[-1]
+    keys = prompt.keys
+    stop = len(keys)
+    while stop and keys[stop - 1][0] in ASSISTANT:
+        stop -= 1
+    # What an app holds of a reply that broke off is taken for that reply.
+    start = 0 if parent is None or (parent.is_vague and prompt.closed == end.at + 1) else prompt.closed
+    strays = [at for at, origin in scene.origins.items() if origin.kind in ("copy", "foreign")]
+    return [at for at in end.new if start <= at < stop and at not in strays]
+
+
+def _branch(scene: Scene, call: Call, said: Keys, faults: dict[str, int]) -> Branch:
+    prompt, parent, change = scene.prompt, scene.link.parent, scene.link.change
+    old = parent.branch if parent else None
+    first = call.messages[0] if call.messages else None
+    starts_with_system = first is not None and first.hash[0] == SYSTEM and first.chars > 0
+    is_counted = parent is not None and None not in (parent.input_tokens, call.input_tokens)
+    return Branch(
+        call.conversation_id,
+        bool(call.inferred),
+        call.user_id or (old.user if old else None),
+        call.code_version,
+        old.began if old else prompt.started,
+        old.preamble if old else next((at for at in reversed(range(len(said))) if said[at][0] == USER), 0),
+        scene.setup,
+        starts_with_system,
+        starts_with_system and first is not None and (first.raw or b"").startswith(b'"'),
+        old is not None
+        and (
+            old.is_summarised
+            or (not change.is_extension and any(is_summarised(scene, g) for g in change.gaps))
+        ),
+        parent is not None
+        and (parent.branch.counts_move or (is_counted and parent.input_tokens != call.input_tokens)),
+        dict(scene.state) if scene.state is not None else old.state if old else {},
+        faults,
+    )

@@ -1,0 +1,50 @@
+"""The marks under which the index files a call, and by which a later request looks for it."""
+
+from collections.abc import Iterator
+
+from tapeduck.replay.diagnose.index import mark_of
+from tapeduck.replay.diagnose.prompt import Keys, Prompt
+from tapeduck.store.wire.jsontext import as_text
+
+_TIP_LENGTH = 4
+_SUMMARY_LENGTH = 40
+_SUMMARY_MESSAGES = 4
+
+
+def scope_of(named: str | None, user: str | None) -> str:
+    """Keeps the many conversations that open alike from crowding one mark."""
+    return f"c{named}" if named else f"u{user or ''}"
+
+
+def tip_mark(scope: str, keys: Keys) -> int:
+    """Of a call that has no child yet, by how its request and reply end."""
+    return mark_of(scope, *keys[-_TIP_LENGTH:])
+
+
+def failure_mark(scope: str, keys: Keys) -> int:
+    """Of a failed call that has not been tried again, by its history up to the first open message."""
+    return mark_of("failed", scope, *keys[-_TIP_LENGTH:])
+
+
+def message_mark(key: str) -> int:
+    """Of the call that first sent a question, or gave a reply."""
+    return int(key[:12], 16)
+
+
+def example_mark(key: str) -> int:
+    """Of a call that opened with this reply from another conversation."""
+    return mark_of("example", key)
+
+
+def summary_mark(text: str) -> int:
+    """Of a side call, by the end of its reply: apps put their own words before a summary."""
+    return mark_of("summary", text.rstrip()[-_SUMMARY_LENGTH:])
+
+
+def summary_marks(prompt: Prompt) -> Iterator[int]:
+    """Those of the side calls whose reply an opening request may hold."""
+    if call_id := as_text(prompt.assembly.get("summary_call_id")):
+        yield mark_of(call_id)
+    for message in prompt.call.messages[:-1][:_SUMMARY_MESSAGES]:
+        if message.text:
+            yield summary_mark(message.text)

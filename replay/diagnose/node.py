@@ -1,0 +1,107 @@
+"""What is remembered of a call, so that later ones can be linked to it and checked against it."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from tapeduck.replay.diagnose.prompt import KEY_LENGTH, Keys, Prompt
+
+STRAY = -1
+"""The place of a message that was sent, but is no part of what was said on its branch."""
+
+_PROMPT_DRIFT = 0.1
+
+
+class Setup(Struct, frozen=True, array_like=True, gc=False):
+    """What tells one agent or job from another."""
+
+    model: str | None
+    tools: str | None
+    system: Keys
+    system_chars: int
+    reply_limit: int | None
+    has_format: bool
+
+    @classmethod
+    def of(cls, prompt: Prompt) -> "Setup":
+        call, options = prompt.call, prompt.options
+        tools = call.tools.hash[:KEY_LENGTH] if call.tools else None
+        return cls(
+            call.model, tools, prompt.system, prompt.system_chars, options.reply_limit, options.has_format
+        )
+
+    def has_prompt_of(self, other: "Setup") -> bool:
+        """A prompt that holds the time or a name changes its hash, but hardly its length."""
+        if self.system[:1] == other.system[:1]:
+            return True
+        drift = abs(self.system_chars - other.system_chars)
+        return bool(self.system and other.system) and drift <= _PROMPT_DRIFT * other.system_chars
+
+    def has_options_of(self, other: "Setup") -> bool:
+        mine = (self.model, self.tools, self.reply_limit, self.has_format)
+        return mine == (other.model, other.tools, other.reply_limit, other.has_format)
+
+    def is_like(self, other: "Setup") -> bool:
+        return self.has_prompt_of(other) and self.has_options_of(other)
+
+
+class Branch(Struct, frozen=True, array_like=True, gc=False):
+    """What seldom changes from a call to its child."""
+
+    conversation: str | None
+    inferred: bool
+    user: str | None
+    """The last one that was named."""
+    code_version: str | None
+    began: int
+    preamble: int
+    """How many messages came before the first recorded question: examples, a greeting, or older turns."""
+    setup: Setup
+    starts_with_system: bool
+    has_instructions: bool
+    """Whether the system prompt was Responses `instructions`, which a chained request does not inherit."""
+    is_summarised: bool
+    counts_move: bool
+    """Whether the provider's token counts have been seen to change."""
+    state: dict[str, str]
+    faults: dict[str, int]
+    """What has been reported, and at which question it was last seen."""
+
+
+class Node(Struct, frozen=True, kw_only=True, gc=False):
+    id: int
+    parent: int | None
+    call_id: str
+    turn: int | None
+    """None for a side call."""
+    questions: int
+    """How many calls up to this one answered the user, as opposed to a tool."""
+    started: int
+    ended: int
+    is_ok: bool
+    is_vague: bool
+    """Whether the app may well hold another reply than the recorded one, as when a stream was stopped."""
+    said: Keys
+    """All that was really said on this branch, before this call's reply. It extends the parent's."""
+    sent: Keys
+    places: tuple[int, ...] | None
+    """Where each key of `sent` stands in `said`. None if the two are the same."""
+    replies: tuple[Keys, ...]
+    asked_chars: int
+    """The length of the last question."""
+    tokens: int
+    """The size of the request and its reply, at the higher of the provider's count and an estimate."""
+    input_tokens: int | None
+    estimate: int
+    revision: float | None
+    rival: int | None
+    """A sibling that ran at the same time."""
+    branch: Branch
+
+    @property
+    def reply(self) -> Keys:
+        return self.replies[0]
+
+    @property
+    def sent_places(self) -> Sequence[int]:
+        return range(len(self.sent)) if self.places is None else self.places

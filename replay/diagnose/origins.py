@@ -1,0 +1,101 @@
+"""Where the messages come from that a request has and its parent had not."""
+
+from collections import Counter
+from typing import Literal
+
+from msgspec import Struct
+
+from tapeduck.replay.diagnose.evidence import TELLING_CHARS
+from tapeduck.replay.diagnose.index import Index
+from tapeduck.replay.diagnose.linker import Link
+from tapeduck.replay.diagnose.marks import example_mark, message_mark
+from tapeduck.replay.diagnose.node import Node
+from tapeduck.replay.diagnose.prompt import ASSISTANT, Prompt
+from tapeduck.store.wire.messages import REPLY, RESULT, USER
+
+_SOURCES = 6
+_MOST_LOOKUPS = 64
+
+
+class Origin(Struct, frozen=True, gc=False):
+    kind: Literal["copy", "own", "foreign", "stock"]
+    """A second copy; said on another branch or by a side call; said in another conversation; or in many."""
+    source: Node | None = None
+
+
+def trace(prompt: Prompt, link: Link, index: Index) -> dict[int, Origin]:
+    """By index in the request's history. A message that nobody is known to have said has none."""
+    gaps, keys = link.change.gaps, prompt.keys
+    if len(gaps) == 1 and len(gaps[0].new) == 1 and keys[gaps[0].new[0]][0] not in ASSISTANT:
+        return {}
+    new = [at for gap in gaps for at in gap.new]
+    origins = {at: Origin("copy") for at in _copies(prompt, link, new)} if new else {}
+    asked = [at for at in new if keys[at][0] in ASSISTANT or (keys[at][0] == USER and at < len(keys) - 1)]
+    for at in [at for at in asked if at not in origins][-_MOST_LOOKUPS:]:
+        if origin := _look_up(prompt, link, index, at):
+            origins[at] = origin
+    return origins
+
+
+def _copies(prompt: Prompt, link: Link, new: list[int]) -> list[int]:
+    keys, end = prompt.keys, link.change.gaps[-1]
+    fresh = set(new)
+    held = Counter(
+        link.change.before if prompt.is_chained else [k for i, k in enumerate(keys) if i not in fresh]
+    )
+    copies = []
+    for at in new:
+        key = keys[at]
+        is_open = at >= max(prompt.closed, end.at) and key[0] not in ASSISTANT
+        if key[0] == RESULT:
+            answers = prompt.messages[at].answers
+            around = [i for i in (at - 1, at + 1) if 0 <= i < len(keys) and (i < at or i not in fresh)]
+            is_copy = any(keys[i] == key and prompt.messages[i].answers == answers for i in around)
+        elif is_open:
+            is_copy = at > 0 and keys[at - 1] == key and at - 1 in fresh
+        else:
+            # A user may say it again in a turn that was not recorded, but then its reply is new too.
+            has_new_reply = at + 1 in fresh and keys[at + 1][0] in ASSISTANT and not held[keys[at + 1]]
+            is_copy = bool(held[key]) and not has_new_reply
+        copies += [at] if is_copy else []
+    return copies
+
+
+def _look_up(prompt: Prompt, link: Link, index: Index, at: int) -> Origin | None:
+    key = prompt.keys[at]
+    nodes = map(index.node, index.marked(message_mark(key), _SOURCES))
+    sources = [node for node in nodes if _has_said(node, key)]
+    for node in sources:
+        if link.conversation is not None and node.branch.conversation == link.conversation:
+            is_repeat = key[0] == USER and key in prompt.keys[:at] and _is_telling(prompt, at)
+            return Origin("copy" if is_repeat else "own", node)
+    sources = [node for node in sources if node.turn is not None]
+    if not sources:
+        return None
+    if link.parent is None and len(index.marked(example_mark(key), 2)) == 2:
+        return Origin("stock")
+    user = prompt.call.user_id
+    sources.sort(key=lambda node: user is None or node.branch.user != user)
+    answering = [
+        node for node in sources if key[0] != USER and at > 0 and node.sent[-1:] == prompt.keys[at - 1 : at]
+    ]
+    is_one = len({node.branch.conversation for node in answering or sources}) == 1
+    if answering:
+        is_foreign = is_one or (link.parent is not None and _is_telling(prompt, at - 1))
+    else:
+        # A lone message at the very start is a greeting, and a lone tool call is what strangers share.
+        is_foreign = (
+            is_one and _is_telling(prompt, at) and key[0] in (USER, REPLY) and link.parent is not None
+        )
+    return Origin("foreign" if is_foreign else "stock", (answering or sources)[0])
+
+
+def _has_said(node: Node, key: str) -> bool:
+    """Of the messages beside a question, the app's own cannot be told from the user's."""
+    if key[0] != USER:
+        return any(key in form for form in node.replies)
+    return node.sent[-1:] == (key,) and (len(node.sent) == 1 or node.sent[-2][0] in ASSISTANT)
+
+
+def _is_telling(prompt: Prompt, at: int) -> bool:
+    return prompt.messages[at].chars >= TELLING_CHARS

@@ -1,0 +1,245 @@
+"""Follows calls, in the order in which they ended: links each, checks it, and remembers it."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from hashlib import blake2b
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tapeduck.replay.diagnose.checks import find_faults, fresh_faults
+from tapeduck.replay.diagnose.checks.scene import Fault, Scene
+from tapeduck.replay.diagnose.checks.session import state_shape
+from tapeduck.replay.diagnose.findings import Finding
+from tapeduck.replay.diagnose.growth import grow
+from tapeduck.replay.diagnose.index import Index, mark_of
+from tapeduck.replay.diagnose.linker import Link, Linker
+from tapeduck.replay.diagnose.marks import (
+    example_mark,
+    failure_mark,
+    message_mark,
+    scope_of,
+    summary_mark,
+    tip_mark,
+)
+from tapeduck.replay.diagnose.node import Node, Setup
+from tapeduck.replay.diagnose.origins import trace
+from tapeduck.replay.diagnose.prompt import Prompt, is_linkable, json_object, read_prompt
+from tapeduck.replay.diagnose.settings import CheckSettings
+from tapeduck.store.ids import new_id
+from tapeduck.store.pricing import Pricing
+from tapeduck.store.records import Call
+from tapeduck.store.wire.messages import USER
+
+_INSTRUCTION_CHARS = 25
+
+
+class Review(Struct, frozen=True, gc=False):
+    call: Call
+    """With its links."""
+    findings: list[Finding]
+    cleared: list[str] = []
+    """Earlier calls that have turned out to be side calls, so that their findings no longer stand."""
+
+
+class Tracker:
+    def __init__(self, index: Index, settings: CheckSettings, pricing: Pricing) -> None:
+        self._index, self._settings = index, settings
+        self._linker = Linker(index)
+        self._window = lru_cache(maxsize=256)(pricing.window)
+
+    def review(self, call: Call) -> Review:
+        """A call that has its links already keeps them."""
+        if not is_linkable(call):
+            return Review(call, [])
+        prompt = read_prompt(call)
+        link = self._link(prompt)
+        scene = self._scene(prompt, link)
+        parent = link.parent
+        question = (parent.questions if parent else 0) + (not prompt.keys or prompt.keys[-1][0] == USER)
+        known = _known_faults(link)
+        faults = find_faults(scene)
+        if faults:
+            faults, known = fresh_faults(faults, known, question)
+        if not is_linked(call):
+            call = _with_links(call, link)
+        self._remember(scene, grow(scene, call, self._index.next_id, question, known))
+        findings = [self._finding(f, call, parent) for f in faults if f.kind not in self._settings.mute]
+        return Review(call, findings, _side_calls(scene) if link.siblings else [])
+
+    def _link(self, prompt: Prompt) -> Link:
+        call = prompt.call
+        named = None if call.inferred else call.conversation_id
+        link = self._linker.link(prompt, named)
+        if not is_linked(call):
+            return link
+        if (link.parent and link.parent.call_id) == call.parent_call_id and link.conversation in (
+            call.conversation_id,
+            None,
+        ):
+            return link
+        parent = self._index.find(call.conversation_id, call.parent_call_id) if call.parent_call_id else None
+        is_sure = bool(named) or prompt.is_chained or (parent is not None and len(parent.said) > 2)
+        return self._linker.under(parent, prompt, call.conversation_id, is_sure=is_sure)
+
+    def _scene(self, prompt: Prompt, link: Link) -> Scene:
+        call, parent, setup = prompt.call, link.parent, Setup.of(prompt)
+        is_doubtful = parent is not None and (
+            bool(link.siblings) or (not prompt.system and bool(parent.branch.setup.system))
+        )
+        snapshot = json_object(call.state) if call.state and call.state[0] == "{" else None
+        return Scene(
+            prompt=prompt,
+            link=link,
+            setup=setup,
+            origins={} if call.purpose else trace(prompt, link, self._index),
+            state=None if snapshot is None else state_shape(snapshot, self._settings.immutable_state),
+            window=self._window(call.response_model or call.model, call.upstream)
+            or self._window(call.model, call.upstream),
+            settings=self._settings,
+            rival=_rival(prompt, link, setup) if link.siblings else None,
+            overwritten=self._overwritten(parent) if parent and parent.rival else None,
+            latest=self._latest(prompt, link, setup) if prompt.assembly and link.conversation else None,
+            is_routine=is_doubtful and self._is_routine(prompt),
+        )
+
+    def _overwritten(self, parent: Node) -> Node | None:
+        """Only the first call to continue either of two rivals is asked for the other."""
+        assert parent.rival
+        rival, home = self._index.node(parent.rival), parent.branch.conversation
+        return None if self._index.children(home, rival, 1) else rival
+
+    def _latest(self, prompt: Prompt, link: Link, setup: Setup) -> Node | None:
+        if prompt.revision is None:
+            return None
+        for node in self._index.latest(link.conversation, 4):
+            if node.turn and node.ended <= prompt.started and node.branch.setup.has_prompt_of(setup):
+                return node
+        return None
+
+    def _is_routine(self, prompt: Prompt) -> bool:
+        if not prompt.keys or prompt.keys[-1][0] != USER or prompt.messages[-1].chars < _INSTRUCTION_CHARS:
+            return False
+        askers = [self._index.node(n) for n in self._index.marked(message_mark(prompt.keys[-1]), 4)]
+        # Nobody goes on from a request for a title, while people do from a question.
+        ends = [node for node in askers if not self._index.children(node.branch.conversation, node, 1)]
+        return len({node.branch.conversation for node in ends}) >= 2
+
+    def _remember(self, scene: Scene, node: Node) -> None:
+        index, parent = self._index, scene.link.parent
+        index.put(node, parent)
+        for mark in _marks(scene, node):
+            index.mark(mark, node.id)
+        if parent and node.turn is not None:
+            for mark in _tip_marks(parent):
+                index.unmark(mark, parent.id)
+        if scene.rival and node.turn is not None:
+            index.put(replace(scene.rival, rival=node.id), parent)
+
+    def _finding(self, fault: Fault, call: Call, parent: Node | None) -> Finding:
+        related, detail = fault.related or parent, fault.detail
+        if parent and (old := parent.branch.code_version) and call.code_version not in (None, old):
+            detail += f" The code version changed here, from {old}."
+        return Finding(
+            kind=fault.kind,
+            severity=self._settings.severity.get(fault.kind, fault.severity),
+            call_id=call.call_id,
+            related_call_id=related.call_id if related else None,
+            conversation_id=call.conversation_id,
+            code_version=call.code_version,
+            detail=detail,
+        )
+
+
+def is_linked(call: Call) -> bool:
+    return call.turn is not None or call.parent_call_id is not None
+
+
+def without_links(call: Call) -> Call:
+    named = None if call.inferred else call.conversation_id
+    return replace(
+        call, conversation_id=named, inferred=False if named else None, parent_call_id=None, turn=None
+    )
+
+
+def _with_links(call: Call, link: Link) -> Call:
+    parent, conversation = link.parent, link.conversation
+    is_named = call.conversation_id is not None and not call.inferred
+    if conversation is None and not call.purpose:
+        # Derived from the call's id, so that linking again gives the same.
+        conversation = new_id(call.started_at.timestamp(), blake2b(call.call_id.encode()).digest())
+    return replace(
+        call,
+        conversation_id=conversation,
+        inferred=None if conversation is None else not is_named,
+        parent_call_id=parent.call_id if parent else None,
+        turn=None if call.purpose else (parent.turn or 0) + 1 if parent else 1,
+    )
+
+
+def _known_faults(link: Link) -> dict[str, int]:
+    """A retry or regeneration repeats its sibling's faults, which were reported there."""
+    before = link.parent or link.forgotten
+    known = before.branch.faults if before else {}
+    for sibling in link.siblings:
+        if sibling.branch.faults:
+            known = known | sibling.branch.faults
+    return known
+
+
+def _rival(prompt: Prompt, link: Link, setup: Setup) -> Node | None:
+    """A sibling that answered another question at the same time."""
+    if link.parent is None or prompt.call.outcome != "ok":
+        return None
+    for node in link.siblings:
+        overlaps = node.started < prompt.ended and prompt.started < node.ended
+        if (
+            overlaps
+            and node.is_ok
+            and node.sent[-1:] != prompt.keys[-1:]
+            and node.branch.setup.is_like(setup)
+        ):
+            return node
+    return None
+
+
+def _side_calls(scene: Scene) -> list[str]:
+    """Siblings without the system prompt, whose question the conversation now passes over."""
+    parent, keys = scene.link.parent, scene.prompt.keys
+    if parent is None or not scene.setup.system or not scene.setup.is_like(parent.branch.setup):
+        return []
+    return [
+        node.call_id
+        for node in scene.link.siblings[:1]
+        if node.is_ok
+        and not node.branch.setup.system
+        and node.sent[-1:] != keys[-1:]
+        and not scene.prompt.call.purpose
+    ]
+
+
+def _tip_marks(node: Node) -> Iterator[int]:
+    branch = node.branch
+    scope = scope_of(None if branch.inferred else branch.conversation, branch.user)
+    return (tip_mark(scope, node.sent[-4:] + form) for form in node.replies if form)
+
+
+def _marks(scene: Scene, node: Node) -> Iterator[int]:
+    prompt, call = scene.prompt, scene.prompt.call
+    for form in node.replies:
+        yield from map(message_mark, form)
+    if node.turn is None:
+        if node.branch.conversation and node.is_ok:
+            yield mark_of(call.call_id)
+            yield from [summary_mark(call.reply_text)] if call.reply_text else []
+        return
+    yield from _tip_marks(node)
+    if prompt.keys and prompt.keys[-1][0] == USER:
+        yield message_mark(prompt.keys[-1])
+    if call.endpoint == "responses" and call.response_id:
+        yield mark_of(call.response_id)
+    if not node.is_ok:
+        scope = scope_of(None if node.branch.inferred else node.branch.conversation, call.user_id)
+        yield failure_mark(scope, prompt.keys[: prompt.closed + 1])
+    if node.parent is None:
+        yield from (example_mark(prompt.keys[at]) for at, o in scene.origins.items() if o.kind == "foreign")
