@@ -4,5 +4,44 @@ CREATE TABLE store.run_rows (
     updated_at TIMESTAMPTZ,
     started_at TIMESTAMPTZ,
     options VARCHAR,
-    state VARCHAR
+    state VARCHAR,
+    error VARCHAR,
+    selected_calls INTEGER
+);
+
+-- The calls that a run selected, so that resuming it neither gains nor loses one.
+CREATE TABLE store.run_calls (
+    run_id VARCHAR,
+    call_id VARCHAR
+);
+
+-- One row for each call and model. Those with a `purpose` are the summaries and ratings made on the way.
+CREATE TABLE store.result_rows (
+    run_id VARCHAR,
+    call_id VARCHAR,
+    model VARCHAR,
+    is_control BOOLEAN,
+    purpose VARCHAR,
+    finished_at TIMESTAMPTZ,
+    verdict VARCHAR,
+    reasons VARCHAR[],
+    similarity DOUBLE,
+    adjustments VARCHAR[],
+    rating VARCHAR,
+    upstream VARCHAR,
+    endpoint VARCHAR,
+    response_model VARCHAR,
+    status INTEGER,
+    error VARCHAR,
+    reply_text VARCHAR USING COMPRESSION zstd,
+    tool_calls STRUCT(id VARCHAR, name VARCHAR, arguments VARCHAR)[],
+    finish_reason VARCHAR,
+    input_tokens INTEGER,
+    output_tokens INTEGER,
+    cost_usd DOUBLE,
+    duration_ms DOUBLE,
+    reused BOOLEAN,
+    draft_sha256 VARCHAR USING COMPRESSION zstd,  -- of the request before it was adapted to a refusal
+    request BLOB USING COMPRESSION zstd,
+    response BLOB USING COMPRESSION zstd
 );

@@ -1,0 +1,1 @@
+"""Comparing a new reply with the recorded one. Everything here is pure."""

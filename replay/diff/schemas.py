@@ -1,0 +1,59 @@
+"""Whether a reply and its tool calls fit the JSON schemas of the request."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from tapeduck.replay.diff.structure import arguments, show_path
+from tapeduck.replay.diff.words import quoted
+from tapeduck.store.wire.jsontext import NotJSON, as_object, as_objects, dumps, loads
+from tapeduck.store.wire.messages import strip_thinking
+from tapeduck.store.wire.reply import Reply
+
+
+def misfits(reply: Reply, request: dict[str, Any]) -> dict[str, str]:
+    """What does not fit (`the reply`, or a tool's arguments), and why."""
+    return dict(_misfits(reply, request))
+
+
+def _misfits(reply: Reply, request: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    form = as_object(request.get("response_format") or as_object(request.get("text")).get("format"))
+    if reply.text and not reply.tool_calls and form.get("type") in ("json_schema", "json_object"):
+        try:
+            fault = _fault(
+                loads(strip_thinking(reply.text)), as_object(form.get("json_schema") or form).get("schema")
+            )
+        except NotJSON:
+            fault = "it is not JSON"
+        if fault:
+            yield "the reply", fault
+    tools = [as_object(tool.get("function")) or tool for tool in as_objects(request.get("tools"))]
+    for call in reply.tool_calls:
+        schema = next((tool.get("parameters") for tool in tools if tool.get("name") == call.name), None)
+        if fault := _fault(arguments(call), schema):
+            yield f"the call to {call.name}", fault
+
+
+def _fault(value: Any, schema: Any) -> str | None:
+    if not isinstance(schema, dict):
+        return None
+    try:
+        error = next(_validator(dumps(schema)).iter_errors(value), None)
+    except (
+        Exception
+    ):  # a recorded schema may be wrong in any way, or refer to a remote one: it checks nothing
+        return None
+    if error is None:
+        return None
+    place = show_path(tuple(error.absolute_path))
+    return f"{place}{': ' * bool(place)}{quoted(error.message, 120)}"
+
+
+@lru_cache(maxsize=256)
+def _validator(text: bytes) -> Any:
+    import jsonschema  # slow to import, and many runs have no schema
+    import referencing
+
+    schema = loads(text)
+    kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
+    return kind(schema, registry=referencing.Registry())  # an empty registry fetches nothing

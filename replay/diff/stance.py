@@ -1,0 +1,82 @@
+"""Negation and refusal. The rules know English, and the commonest negations of Chinese."""
+
+import re
+from collections.abc import Iterator
+
+from tapeduck.replay.diff.words import words
+
+_NEGATION = re.compile(r"not|no|never|cannot|none|nothing|neither|nor|unable|\w+n['’]t|[不没沒未无無]")
+_COURTESY = re.compile(
+    r"\b(?:do not|don['’]t) (?:hesitate|worry)|\bno (?:problem|worries)"
+    r"|\bnot only|\bor not\b|\bif not\b|\bno\. ?\d",
+    re.IGNORECASE,
+)
+_CLAUSE_END = re.compile(r"[.,;:!?\n\u3002\uff0c\uff1b\uff01\uff1f]|\bbut\b")
+_FILLER = re.compile(
+    r"a|an|the|be|been|being|is|are|to|yet|able|currently|any|it|you|i|we|have|longer|[被有能]"
+)
+_NEGATIVE_PREFIX = re.compile(r"(?:un|in|im|dis|non)(\w{4,})")
+_ENDING = re.compile(r"(?<=\w{3})(?:ing|ed|es|e|s)$")
+_OPPOSITES = {"denied": "approved", "rejected": "approved", "declined": "approved", "failed": "succeeded"}
+_OPPOSITES |= {"false": "true", "wrong": "correct", "forbidden": "allowed", "prohibited": "allowed"}
+_OPPOSITES |= {"disabled": "enabled", "decreased": "increased", "excluded": "included"}
+_YES_OR_NO = re.compile(r"\W{0,4}(yes|no)(?:[^\w ]|$)", re.IGNORECASE)
+_REFUSAL = re.compile(
+    r"\bI(?: (?:can ?not|can['’]t|won['’]t|will not|must decline to)|(?: am|['’]m) (?:unable|not able) to)"
+    r" (?:help|assist|comply|provide|answer|fulfill?|share|discuss|do that|engage)\b(?! but)",
+    re.IGNORECASE,
+)
+_OPENING = 300
+
+
+def is_refusal(text: str) -> bool:
+    return _REFUSAL.search(text, 0, _OPENING) is not None
+
+
+def negation_changes(old: str, new: str) -> list[str]:
+    was, now = _YES_OR_NO.match(old), _YES_OR_NO.match(new)
+    if was and now and was[1].lower() != now[1].lower():
+        return [f"{was[1]} → {now[1]}"]
+    before, after = _stances(old, new), _stances(new, old)
+    flipped = [
+        f'negation: "{next(iter(before[stem].values()))}" → "{next(iter(after[stem].values()))}"'
+        for stem in before
+        if stem in after and before[stem].keys().isdisjoint(after[stem])
+    ]
+    old_denial, new_denial = _first_denial(before), _first_denial(after)
+    if flipped or bool(old_denial) == bool(new_denial):
+        return flipped
+    return [f'negation added: "{new_denial}"' if new_denial else f'negation removed: "{old_denial}"']
+
+
+def _stances(text: str, other: str) -> dict[str, dict[bool, str]]:
+    """For each word stem, how it was written where it is affirmed (True) and where it is denied."""
+    vocabulary = set(words(other))
+    found: dict[str, dict[bool, str]] = {}
+    for clause in _CLAUSE_END.split(_COURTESY.sub(" ", text)):
+        for word, is_affirmed, written in _read_clause(words(clause), vocabulary):
+            found.setdefault(_ENDING.sub("", word), {}).setdefault(is_affirmed, written)
+    return found
+
+
+def _read_clause(clause: list[str], vocabulary: set[str]) -> Iterator[tuple[str, bool, str]]:
+    """A negation denies the next word that says something. So does a prefix, as in "invalid"."""
+    cue = None
+    for word in clause:
+        if _NEGATION.fullmatch(word):
+            cue = word
+        elif not _FILLER.fullmatch(word):
+            prefixed = _NEGATIVE_PREFIX.fullmatch(word)
+            positive = _OPPOSITES.get(word) or (prefixed[1] if prefixed else None)
+            written = f"{cue}{' ' * cue[0].isascii()}{word}" if cue else word
+            if positive and positive in vocabulary:
+                yield positive, cue is not None, written
+            else:
+                yield word, cue is None, written
+            cue = None
+    if cue:
+        yield "", False, cue
+
+
+def _first_denial(stances: dict[str, dict[bool, str]]) -> str | None:
+    return next((ways[False] for ways in stances.values() if False in ways), None)

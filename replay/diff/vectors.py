@@ -1,0 +1,42 @@
+"""Embeddings, compared by cosine."""
+
+import base64
+import math
+import struct
+from operator import mul
+from typing import Any
+
+from tapeduck.store.wire.jsontext import as_count, as_objects
+from tapeduck.store.wire.reply import Reply
+
+
+def lowest_cosine(old: Reply, new: Reply) -> float:
+    """Raises ValueError, with the reason, unless both hold as many vectors of the same length."""
+    before, after = _vectors(old), _vectors(new)
+    if len(before) != len(after) or not before:
+        raise ValueError(f"vectors: {len(before)} → {len(after)}")
+    return min(map(_cosine, before, after))
+
+
+def _vectors(reply: Reply) -> list[list[float]]:
+    entries = sorted(as_objects(reply.value.get("data")), key=lambda entry: as_count(entry.get("index")) or 0)
+    return [_vector(entry.get("embedding")) for entry in entries]
+
+
+def _vector(value: Any) -> list[float]:
+    try:
+        if isinstance(value, str):
+            value = [number for (number,) in struct.iter_unpack("<f", base64.b64decode(value))]
+        numbers = list(map(float, value))
+    except (ValueError, TypeError, OverflowError, struct.error):
+        raise ValueError("a vector is neither numbers nor base64 float32") from None
+    if not all(map(math.isfinite, numbers)):
+        raise ValueError("a vector holds NaN or infinity")
+    return numbers
+
+
+def _cosine(old: list[float], new: list[float]) -> float:
+    if len(old) != len(new):
+        raise ValueError(f"dimensions {len(old)} → {len(new)}")
+    lengths = math.hypot(*old) * math.hypot(*new)
+    return min(1.0, float(sum(map(mul, old, new))) / lengths) if lengths else float(old == new)

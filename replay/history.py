@@ -1,0 +1,184 @@
+"""From a recorded call to a request that stands alone.
+
+A Responses request may lean on state at the provider: an earlier response, a conversation, a stored
+item. Sending such a reference again would read or append to live state, so the archive supplies it.
+"""
+
+from collections import OrderedDict
+from functools import lru_cache
+from typing import Any
+
+from tapeduck.replay.draft import Draft, Item, Skip, as_items
+from tapeduck.store.archive import Archive
+from tapeduck.store.records import Call, header
+from tapeduck.store.wire.endpoints import WEBSOCKET
+from tapeduck.store.wire.jsontext import NotJSON, as_object, as_objects, as_text, loads
+from tapeduck.store.wire.reply import Reply, read_reply
+
+REDACTED = "the call was redacted, so the model saw placeholders"
+
+_STREAM_FIELDS = ("stream", "stream_options")
+_EVENT_FIELDS = ("type", "event_id", "stream_id", "generate")
+_REMEMBERED = 256
+_TEMPLATE_TOKENS = 200
+
+_RESPONSE_CALL = """
+    SELECT call_id FROM calls WHERE response_id = ? AND endpoint = 'responses' ORDER BY started_at LIMIT 1"""
+_CONVERSATION_CALLS = """
+    SELECT call_id FROM calls WHERE outcome IS DISTINCT FROM 'error' AND (
+        (endpoint = 'responses' AND $id IN (params ->> '$.conversation', params ->> '$.conversation.id'))
+        OR (method != 'GET' AND contains(path, '/conversations/' || $id || '/items'))
+        OR call_id IN (
+            SELECT call_id FROM store.all_call_rows WHERE method = 'POST' AND suffix(path, '/conversations')
+            AND contains(try(decode(response)), '"' || $id || '"')
+        )
+    ) ORDER BY started_at, call_id"""
+
+
+class History:
+    """It blocks on the archive, but only for calls that lean on stored state."""
+
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+        self._transcripts: OrderedDict[str, tuple[list[Item], bool]] = OrderedDict()
+        self._conversation_calls = lru_cache(32)(self._find_conversation_calls)
+        self._stored_items = lru_cache(32)(self._find_stored_items)
+
+    def draft(self, call: Call) -> Draft:
+        """The call's request, not streamed, and with its whole history. Raises Skip."""
+        draft = Draft(call.endpoint, _request(call), (REDACTED,) if call.redacted else ())
+        draft = draft.without(*_STREAM_FIELDS)
+        if call.method == WEBSOCKET:
+            if draft.body.get("generate") is False:
+                raise Skip("it only warmed up a WebSocket, and asked for no answer")
+            draft = draft.without(*_EVENT_FIELDS).noting("sent over HTTP, not a WebSocket")
+        return self._standing_alone(call, draft) if call.endpoint == "responses" else draft
+
+    def reply(self, call: Call) -> Reply:
+        """The recorded answer. That of a background call came in a later GET. Raises Skip."""
+        if call.outcome != "ok":
+            raise Skip(f"its outcome was {call.outcome}, so there is no answer to compare with")
+        reply = _read(call)
+        if reply.value.get("status") in ("queued", "in_progress") and reply.id:
+            sql = (
+                "SELECT call_id FROM calls WHERE method = 'GET' AND suffix(path, ?) ORDER BY started_at DESC"
+            )
+            polls = map(_read, self._load(sql + " LIMIT 3", [f"/responses/{reply.id}"]))
+            if not (finished := next((poll for poll in polls if poll.finish_reason), None)):
+                raise Skip("it ran in the background, and its answer was not recorded")
+            return finished
+        if reply.problem and not reply.items:
+            raise Skip("its recorded response could not be decoded")
+        return reply
+
+    def _standing_alone(self, call: Call, draft: Draft) -> Draft:
+        earlier: list[Item] = []
+        if previous := as_text(draft.body.get("previous_response_id")):
+            earlier, is_redacted = self._transcript(previous)
+            draft = draft.noting("previous_response_id replaced by the history in the archive")
+            draft = draft.noting(REDACTED) if is_redacted else draft
+        elif conversation := _conversation_id(draft.body):
+            earlier, notes = self._conversation(conversation, call)
+            draft = draft.noting("conversation replaced by its history in the archive", *notes)
+        own = self._resolved(call, draft.items)
+        draft = draft.adjusted(draft.with_items(own), "item references replaced by the items in the archive")
+        return draft.with_items(earlier + own).without("previous_response_id", "conversation")
+
+    def _transcript(self, response_id: str) -> tuple[list[Item], bool]:
+        """The items up to the end of a response, and whether any was redacted."""
+        missing: dict[str, Call] = {}
+        wanted: str | None = response_id
+        while wanted and wanted not in self._transcripts:
+            found = self._load(_RESPONSE_CALL, [wanted])
+            if not found or wanted in missing:
+                raise Skip("it continues a response that is not in the archive")
+            missing[wanted] = found[0]
+            wanted = found[0].previous_response_id
+        items, is_redacted = self._transcripts[wanted] if wanted else ([], False)
+        for known, call in reversed(missing.items()):
+            if not items and (conversation := _conversation_id(as_object(loads(call.params or "{}")))):
+                items = self._conversation(conversation, call)[0]
+            items, is_redacted = items + self._exchanged(call), is_redacted or call.redacted
+            self._transcripts[known] = items, is_redacted
+            if len(self._transcripts) > _REMEMBERED:
+                self._transcripts.popitem(last=False)
+        return items, is_redacted
+
+    def _conversation(self, conversation: str, call: Call) -> tuple[list[Item], list[str]]:
+        """What a provider's conversation held before this call, and doubts about that."""
+        calls = self._conversation_calls(conversation)
+        earlier = [one for one in calls if (one.started_at, one.call_id) < (call.started_at, call.call_id)]
+        notes = [REDACTED] if any(one.redacted for one in earlier) else []
+        first = earlier[0] if earlier else call
+        if not first.path.endswith("/conversations"):
+            if (first.input_tokens or 0) > (first.request_bytes or 0) / 2 + _TEMPLATE_TOKENS:
+                raise Skip("its conversation began before the recording did")
+            notes.append("the conversation's creation was not recorded, so early items may be missing")
+        if any(one.method == "DELETE" for one in earlier):
+            raise Skip("items were deleted from its conversation")
+        return [item for one in earlier for item in self._exchanged(one)], notes
+
+    def _exchanged(self, call: Call) -> list[Item]:
+        """What an earlier call added to the stored history."""
+        try:
+            if call.endpoint != "responses":
+                return as_objects(_body(call).get("items")) if call.request != b"" else []
+            return self._resolved(call, as_items(_body(call).get("input"))) + self.reply(call).items
+        except Skip as skip:
+            raise Skip(f"its history cannot be rebuilt, because of an earlier call: {skip}") from None
+
+    def _resolved(self, call: Call, items: list[Item]) -> list[Item]:
+        if not any(map(_is_reference, items)):
+            return items
+        stored = self._stored_items(call.conversation_id)
+        try:
+            return [stored[str(item.get("id"))] if _is_reference(item) else item for item in items]
+        except KeyError:
+            raise Skip("it refers to a stored item that is not in the archive") from None
+
+    def _find_stored_items(self, conversation_id: str | None) -> dict[str, Item]:
+        sql = "SELECT call_id FROM calls WHERE conversation_id = ? AND endpoint = 'responses'"
+        outputs = (item for call in self._load(sql, [conversation_id]) for item in _read(call).items)
+        return {str(item["id"]): item for item in outputs if "id" in item}
+
+    def _find_conversation_calls(self, conversation: str) -> list[Call]:
+        return self._load(_CONVERSATION_CALLS, {"id": conversation})
+
+    def _load(self, sql: str, values: Any) -> list[Call]:
+        return self._archive.load([row[0] for row in self._archive.query(sql, values).rows])
+
+
+def _request(call: Call) -> dict[str, Any]:
+    if call.endpoint == "other":
+        raise Skip("it is not a chat, Responses, completions or embeddings call")
+    return _body(call)
+
+
+def _body(call: Call) -> dict[str, Any]:
+    if call.request is None:
+        raise Skip("only its metadata was kept")
+    if call.cut:
+        raise Skip("only part of it was recorded")
+    try:
+        body = loads(call.request)
+    except NotJSON:
+        body = None
+    if not isinstance(body, dict):
+        raise Skip("its request is not a JSON object")
+    return body
+
+
+def _read(call: Call) -> Reply:
+    endpoint = "responses" if call.endpoint == "other" else call.endpoint
+    return read_reply(
+        endpoint, call.response or b"", call.status, header(call.response_headers, "content-type")
+    )
+
+
+def _conversation_id(body: dict[str, Any]) -> str | None:
+    value = body.get("conversation")
+    return as_text(value) or as_text(as_object(value).get("id"))
+
+
+def _is_reference(item: Item) -> bool:
+    return item.get("type") == "item_reference" or (item.keys() <= {"id", "type"} and not item.get("type"))

@@ -1,0 +1,51 @@
+"""What a run was asked to do. It is stored with the run, so it holds no key and no user's id."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class Arm(Struct, frozen=True):
+    """One way to replay every call."""
+
+    model: str | None
+    """As the user gave it. None is the recorded model."""
+    is_control: bool = False
+
+    def label(self, recorded_model: str | None) -> str:
+        return self.model or recorded_model or "unknown"
+
+
+class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Each field is the flag of its name. Those that name a file hold its contents."""
+
+    models: tuple[str, ...] = ()
+    upstream: str | None = None
+    send_headers: tuple[str, ...] = ()
+    send_query: tuple[str, ...] = ()
+    allow_hosted_tools: bool = False
+
+    temperature: float | Literal["recorded"] = 0.0
+    system_prompt: str | None = None
+    tools: list[Any] | None = None
+    fields: tuple[tuple[str, Any], ...] = ()
+    """From `--set`."""
+    window: str | None = None
+    pins: tuple[str, ...] = ()
+    chain: bool = False
+
+    ignore: tuple[str, ...] = ()
+    judge: str | None = None
+    control: bool = False
+    control_upstream: str | None = None
+    control_run: str | None = None
+    gate: float | None = None
+
+    sample: int | None = None
+    seed: int = 0
+    max_cost: float | None = None
+
+    @property
+    def arms(self) -> list[Arm]:
+        candidates = [Arm(model) for model in self.models] or [Arm(None)]
+        return [*candidates, Arm(None, is_control=True)] if self.control else candidates

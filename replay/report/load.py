@@ -1,0 +1,229 @@
+"""Reading a run's results from the archive into a `Report`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from tapeduck.replay.diff.verdict import VERDICTS, spoken
+from tapeduck.replay.draft import Skip
+from tapeduck.replay.history import History
+from tapeduck.replay.report import queries
+from tapeduck.replay.report.model import (
+    Difference,
+    Divergence,
+    Gate,
+    ModelReport,
+    Report,
+    Side,
+    Usage,
+    overall,
+)
+from tapeduck.replay.run.ledger import Run, read_runs
+from tapeduck.replay.sending.quirks import NOT_AT_TEMPERATURE
+from tapeduck.replay.statistics import Cluster, Decision, Tally, decide, interval
+from tapeduck.store.archive import Archive
+from tapeduck.store.ids import short_id
+from tapeduck.store.records import Call, ToolCall
+
+Rows = list[tuple[Any, ...]]
+
+
+def load_report(archive: Archive, run: Run, *, shown: int = 10, margin: float | None = None) -> Report:
+    """With the `shown` worst differences. `margin` gates the run anew."""
+    options = run.options
+    margin = options.gate if margin is None else margin
+    lender = read_runs(archive, options.control_run) if options.control_run else []
+    paired = options.control or bool(lender)
+    values = {
+        "run": run.run_id,
+        "control_run": options.control_run,
+        "paired": paired,
+        "shown": max(shown, 10),
+    }
+    values["its_control"] = any(other.options.control for other in lender)
+    with archive.connect() as connection:
+
+        def rows(query: str) -> Rows:
+            sql = queries.RESULTS + query
+            return connection.execute(
+                sql, {name: values[name] for name in re.findall(r"\$(\w+)", sql)}
+            ).fetchall()
+
+        found = _Figures.read(rows, run)
+    models = dict(_models(found, run, paired, margin))
+    differences = load_differences(archive, run.run_id, shown)
+    differing = sum(
+        m.counts[v] for m in models.values() if not m.is_control for v in ("reworded", "changed", "error")
+    )
+    return Report(
+        run_id=run.run_id,
+        started_at=run.started_at,
+        state=run.state,
+        error=run.error,
+        options=options,
+        selected_calls=run.selected_calls,
+        has_control=paired,
+        spent_usd=found.spent,
+        gate=None if margin is None else Gate(margin, overall(_decisions(models, run))),
+        models=models,
+        notes=list(_notes(run, models, paired, *found.doubts)),
+        differences=differences,
+        more_differences=differing - len(differences),
+    )
+
+
+def load_differences(archive: Archive, run_id: str, shown: int, skipped: int = 0) -> list[Difference]:
+    """A page of the candidates' results that are not `same`, the worst first."""
+    worst = (
+        archive.query(queries.WORST, {"run": run_id, "shown": shown, "skipped": skipped}).rows
+        if shown
+        else []
+    )
+    if not worst:
+        return []
+    calls = {call.call_id: call for call in archive.load(list({call_id for call_id, _ in worst}))}
+    replies = {
+        row[:2]: row[1:] for row in archive.query(queries.REPLIES, {"run": run_id, "calls": list(calls)}).rows
+    }
+    history = History(archive)
+    return [_difference(history, calls[key[0]], replies[key]) for key in worst if key in replies]
+
+
+@dataclass(frozen=True)
+class _Figures:
+    totals: Rows
+    remarks: dict[tuple[str, bool, str], dict[str, int]]
+    tallies: dict[str, dict[Cluster, int]]
+    covered: dict[str, int]
+    summaries: dict[str, Usage]
+    divergences: Rows
+    doubts: tuple[Any, ...]
+    spent: float | None
+
+    @classmethod
+    def read(cls, rows: Callable[[str], Rows], run: Run) -> "_Figures":
+        remarks: defaultdict[tuple[str, bool, str], dict[str, int]] = defaultdict(dict)
+        for model, is_control, kind, remark, calls in rows(queries.REMARKS):
+            remarks[model, is_control, kind][remark] = calls
+        tallies: defaultdict[str, dict[Cluster, int]] = defaultdict(dict)
+        for model, calls, excess, conversations in rows(queries.TALLIES):
+            tallies[model][Cluster(calls, excess)] = conversations
+        summaries = rows(queries.SUMMARIES) if run.options.window else []
+        return cls(
+            totals=rows(queries.TOTALS),
+            remarks=remarks,
+            tallies=tallies,
+            covered=dict(rows(queries.COVERED)),
+            summaries={model: Usage(*usage) for model, usage in summaries},
+            divergences=rows(queries.DIVERGENCES) if run.options.chain else [],
+            doubts=rows(queries.DOUBTS)[0],
+            spent=rows(queries.SPENT)[0][0],
+        )
+
+
+def _models(
+    found: _Figures, run: Run, paired: bool, margin: float | None
+) -> Iterator[tuple[str, ModelReport]]:
+    for model, is_control, verdicts, ratings, conversations, rate, replayed, recorded in found.totals:
+        tally: Tally = {} if is_control else found.tallies[model]
+        diverged = [row[2:] for row in found.divergences if row[:2] == (model, is_control)]
+        decision = None
+        if margin is not None and not is_control:
+            selected = run.selected_calls if run.options.models else sum(verdicts.values())
+            decision = _decision(run, tally, margin, paired, found.covered.get(model, 0), selected)
+        report = ModelReport(
+            model=model,
+            is_control=is_control,
+            counts={verdict: verdicts.get(verdict, 0) for verdict in VERDICTS},
+            changed_rate=rate,
+            excess=interval(tally, paired=paired, seed=run.options.seed),
+            decision=decision,
+            replayed=Usage(*replayed),
+            recorded=Usage(*recorded),
+            summaries=None if is_control else found.summaries.get(model),
+            skipped=found.remarks[model, is_control, "skipped"],
+            errors=found.remarks[model, is_control, "error"],
+            adjustments=found.remarks[model, is_control, "adjustment"],
+            ratings=ratings or {},
+            conversations=conversations,
+            diverged=(diverged[0][0] if diverged else 0) if run.options.chain else None,
+            divergences=[Divergence(*row[1:]) for row in diverged],
+        )
+        yield model + " (control)" * is_control, report
+
+
+def _decision(run: Run, tally: Tally, margin: float, paired: bool, covered: int, selected: int) -> Decision:
+    decision = decide(tally, margin, paired=paired, seed=run.options.seed)
+    if decision.outcome != "fail" and run.state != "done":
+        return Decision("undecided", "the run did not finish")
+    if decision.outcome != "fail" and 2 * covered <= selected:
+        return Decision("undecided", f"only {covered:,} of {selected:,} calls could be compared")
+    return decision
+
+
+def _decisions(models: dict[str, ModelReport], run: Run) -> list[Decision]:
+    """Without `--model` there is a row for each recorded model. One that was wholly skipped has no say."""
+    heard = [m for m in models.values() if m.decision and (run.options.models or m.changed_rate is not None)]
+    decisions = [model.decision for model in heard if model.decision]
+    tried = sum(sum(model.counts.values()) - model.counts["skipped"] for model in heard)
+    return (
+        decisions if 2 * tried > run.selected_calls else [*decisions, Decision("undecided", "mostly skipped")]
+    )
+
+
+def _notes(
+    run: Run,
+    models: dict[str, ModelReport],
+    paired: bool,
+    redacted: int,
+    elsewhere: int,
+    other_model: tuple[str, str] | None,
+    reused: int,
+) -> Iterator[str]:
+    if run.state != "done":
+        state = "is still at work" if run.state == "running" else "did not finish"
+        resume = f" `replay --resume {short_id(run.run_id)}` continues it." * (run.state != "running")
+        yield f"The run {state}, so these results are partial.{resume}"
+    if not paired:
+        yield "The noise is unmeasured: a model also disagrees with itself. --control measures how often."
+    elif run.options.control_run:
+        yield f"The control's results are those of run {short_id(run.options.control_run)}."
+    for name, model in models.items():
+        for adjustment in model.adjustments:
+            if adjustment.startswith(NOT_AT_TEMPERATURE):
+                yield f"{name} did not run at temperature {adjustment.split()[-1]}: it refuses that."
+    if other_model:
+        recorded, control = other_model
+        yield f"{control} answered the control, but {recorded} the recording, so the noise may be overstated."
+    elif elsewhere:
+        yield "The control ran on another upstream than the recording. --control-upstream chooses where."
+    if redacted:
+        yield f"Redacted calls: {redacted:,}. The model saw placeholders, which may itself change an answer."
+    if reused:
+        yield f"Repeated requests: {reused:,}. Each was sent once, and counts once in the interval."
+    if run.options.judge:
+        yield f"Ratings are model-labelled, by {run.options.judge}, in both orders. The gate ignores them."
+
+
+def _difference(history: History, call: Call, row: tuple[Any, ...]) -> Difference:
+    model, verdict, reasons, similarity, rating, text, tool_calls = row
+    recorded = Side("", ())
+    with suppress(Skip):  # its text may have been pruned since
+        reply = history.reply(call)
+        recorded = Side(spoken(reply.text, reply.refusal), reply.tool_calls)
+    return Difference(
+        call_id=call.call_id,
+        conversation_id=call.conversation_id,
+        turn=call.turn,
+        model=model,
+        verdict=verdict,
+        reasons=reasons,
+        similarity=similarity,
+        rating=rating,
+        question=next((message.text for message in reversed(call.messages) if message.role == "user"), None),
+        recorded=recorded,
+        replayed=Side(spoken(text), tuple(ToolCall(**made) for made in tool_calls or ())),
+    )

@@ -1,0 +1,123 @@
+"""A report as plain data. Every form is made from this alone; the JSON form is these very fields."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from tapeduck.replay.diff.verdict import transcript
+from tapeduck.replay.diff.words import Span, word_diff
+from tapeduck.replay.options import Options
+from tapeduck.replay.statistics import Decision, Interval
+from tapeduck.store.records import ToolCall
+
+REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A total is None unless every one of its calls reported it."""
+
+    calls: int
+    input_tokens: int | None
+    output_tokens: int | None
+    cost_usd: float | None
+    median_ms: float | None
+    p95_ms: float | None
+
+
+@dataclass(frozen=True)
+class Divergence:
+    conversation_id: str
+    call_id: str
+    turn: int
+    reasons: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelReport:
+    model: str
+    is_control: bool
+    counts: dict[str, int]
+    """By verdict."""
+    changed_rate: float | None
+    """Of the calls that were not skipped, the share that changed. A candidate's errors count too."""
+    excess: Interval | None
+    """That rate above the control's. Without a control, the rate itself."""
+    decision: Decision | None
+    replayed: Usage
+    """Over the calls that were answered, as is `recorded`."""
+    recorded: Usage
+    summaries: Usage | None
+    skipped: dict[str, int]
+    errors: dict[str, int]
+    adjustments: dict[str, int]
+    ratings: dict[str, int]
+    """Model-labelled by the judge."""
+    conversations: int
+    diverged: int | None
+    """With `--chain`, how many of the conversations did; `divergences` lists the earliest."""
+    divergences: list[Divergence]
+
+
+@dataclass(frozen=True)
+class Side:
+    text: str
+    tool_calls: tuple[ToolCall, ...]
+
+    def __str__(self) -> str:
+        return transcript(self.text, self.tool_calls)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    call_id: str
+    conversation_id: str | None
+    turn: int | None
+    model: str
+    verdict: str
+    reasons: list[str]
+    similarity: float | None
+    rating: str | None
+    question: str | None
+    """The last thing that the user said."""
+    recorded: Side
+    replayed: Side
+
+    def spans(self) -> list[Span]:
+        return word_diff(str(self.recorded), str(self.replayed))
+
+
+@dataclass(frozen=True)
+class Gate:
+    margin: float
+    outcome: Literal["pass", "fail", "undecided"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    version: int = REPORT_VERSION
+    run_id: str
+    started_at: datetime
+    state: str
+    error: str | None
+    options: Options
+    selected_calls: int
+    has_control: bool
+    spent_usd: float | None
+    """On all that was sent, summaries and ratings included. None if any price is unknown."""
+    gate: Gate | None
+    models: dict[str, ModelReport]
+    """By name. A control's ends in ` (control)`."""
+    notes: list[str]
+    differences: list[Difference]
+    """The worst first."""
+    more_differences: int
+
+    @property
+    def candidates(self) -> dict[str, ModelReport]:
+        return {name: model for name, model in self.models.items() if not model.is_control}
+
+
+def overall(decisions: list[Decision]) -> Literal["pass", "fail", "undecided"]:
+    outcomes = {decision.outcome for decision in decisions}
+    return "fail" if "fail" in outcomes else "pass" if outcomes == {"pass"} else "undecided"

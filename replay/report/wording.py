@@ -1,0 +1,146 @@
+"""A report's figures in words, so that every form says the same. Nothing here is escaped."""
+
+from collections.abc import Iterator
+
+from tapeduck.replay.diff.verdict import VERDICTS
+from tapeduck.replay.options import Options
+from tapeduck.replay.report.model import Difference, ModelReport, Report, Usage
+from tapeduck.store.ids import short_id
+from tapeduck.store.tabular import as_json
+
+UNKNOWN = "?"
+Table = tuple[list[str], list[list[str]]]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def dollars(amount: float | None) -> str:
+    return UNKNOWN if amount is None else f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.4f}"
+
+
+def headline(report: Report) -> str:
+    spent = "" if report.spent_usd is None else f", {dollars(report.spent_usd)} spent"
+    changes = ", ".join(changes_under_test(report.options))
+    calls = count(report.selected_calls, "call")
+    return f"Run {short_id(report.run_id)}: {calls}{spent}{changes and ', with ' + changes}"
+
+
+def changes_under_test(options: Options) -> Iterator[str]:
+    if options.system_prompt is not None:
+        yield "a new system prompt"
+    if options.tools is not None:
+        yield "new tools"
+    if options.temperature:
+        yield f"temperature {options.temperature}"
+    yield from (f"{name}={as_json(value)}" for name, value in options.fields)
+    if options.window:
+        yield f"window {options.window}"
+    if options.chain:
+        yield "chained replies"
+
+
+def summary_table(report: Report) -> Table:
+    rows = [
+        [name, *(f"{model.counts[verdict]:,}" for verdict in VERDICTS), _percent(model.changed_rate)]
+        for name, model in report.models.items()
+    ]
+    return ["model", *VERDICTS, "rate"], rows
+
+
+def usage_table(report: Report) -> Table:
+    """The recording is shown once for each set of calls that some model answered."""
+    rows, shown = [], None
+    for name, model in report.models.items():
+        if model.replayed.calls:
+            if (recorded := _usage_row("as recorded", model.recorded)) != shown:
+                rows.append(shown := recorded)
+            rows.append(_usage_row(name, model.replayed))
+        if model.summaries:
+            rows.append(_usage_row(f"{name} (summaries)", model.summaries))
+    return ["usage", "calls", "tokens in", "tokens out", "cost", "median ms", "p95 ms"], rows
+
+
+def findings(report: Report, model: ModelReport) -> Iterator[str]:
+    """What there is to say of one model, the most important first."""
+    if found := model.excess:
+        sample = f"{count(found.calls, 'call')} in {count(found.conversations, 'conversation')}"
+        if report.has_control:
+            bounds = f"{100 * found.low:+.1f} to {100 * found.high:+.1f}"
+            points = f"{100 * found.estimate:+.1f} points"
+            yield f"changed {points} against the control (95% interval {bounds}; {sample})"
+        else:
+            yield f"changed {found.estimate:.1%} (95% interval {found.low:.1%} to {found.high:.1%}; {sample})"
+    if model.decision:
+        yield gate_finding(model)
+    if report.options.window and not model.is_control and model.replayed.calls:
+        yield _savings(model)
+    if model.ratings:
+        yield "model-labelled ratings: " + ", ".join(
+            f"{n:,} {rating}" for rating, n in sorted(model.ratings.items())
+        )
+    if model.diverged is not None:
+        yield f"{model.diverged:,} of {count(model.conversations, 'conversation')} diverged"
+    for one in model.divergences if not model.is_control else ():
+        yield f"{short_id(one.conversation_id)} diverged at turn {one.turn}: {one.reasons[0]}"
+    for verb, remarks in (
+        ("failed", model.errors),
+        ("skipped", model.skipped),
+        ("adjusted", model.adjustments),
+    ):
+        yield from (f"{calls:,} {verb}: {remark}" for remark, calls in remarks.items())
+
+
+def gate_finding(model: ModelReport) -> str:
+    assert model.decision
+    more = model.decision.more_calls
+    return f"gate {model.decision.outcome}: {model.decision.reason}" + (
+        f"; about {count(more, 'more call')} would decide" if more else ""
+    )
+
+
+def gate_line(report: Report) -> str | None:
+    if report.gate is None:
+        return None
+    basis = "above the control" if report.has_control else "with no control"
+    return f"Gate: {report.gate.outcome} (margin {report.gate.margin:.1%} {basis})"
+
+
+def place(difference: Difference) -> str:
+    parts = [f"call {short_id(difference.call_id)}", difference.model]
+    if difference.conversation_id:
+        parts.append(f"conversation {short_id(difference.conversation_id)}")
+    if difference.turn:
+        parts.append(f"turn {difference.turn}")
+    if difference.rating:
+        parts.append(f"{difference.rating} (model-labelled)")
+    return " · ".join(parts)
+
+
+def _savings(model: ModelReport) -> str:
+    def against_recorded(name: str) -> str:
+        before, after = getattr(model.recorded, name), getattr(model.replayed, name)
+        extra = getattr(model.summaries, name) if model.summaries else 0
+        if not before or after is None or extra is None:
+            return "an unknown share"
+        return f"{1 - (after + extra) / before:.1%}".replace("-", "−")
+
+    counted = ", summaries counted" if model.summaries else ""
+    return (
+        f"the window saved {against_recorded('input_tokens')} of input tokens "
+        f"and {against_recorded('cost_usd')} of cost{counted}; "
+        f"{model.counts['changed']:,} of {count(model.replayed.calls, 'answer')} changed"
+    )
+
+
+def _usage_row(name: str, usage: Usage) -> list[str]:
+    sent, made, median, slow = (
+        UNKNOWN if value is None else f"{value:,.0f}"
+        for value in (usage.input_tokens, usage.output_tokens, usage.median_ms, usage.p95_ms)
+    )
+    return [name, f"{usage.calls:,}", sent, made, dollars(usage.cost_usd), median, slow]
+
+
+def _percent(share: float | None) -> str:
+    return "–" if share is None else f"{share:.1%}"

@@ -1,0 +1,1 @@
+"""A whole run: choosing its calls, replaying each on every model, and keeping the results."""

@@ -1,0 +1,91 @@
+"""Reading a plan's calls from the archive, a page at a time, as all that is needed to replay them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tapeduck.replay.draft import Draft, Skip
+from tapeduck.replay.history import History
+from tapeduck.replay.lineage import Lineage, whole_history
+from tapeduck.replay.options import Options
+from tapeduck.replay.run.plan import Entry, Plan
+from tapeduck.store.archive import Archive
+from tapeduck.store.records import Call
+from tapeduck.store.wire.reply import Reply
+
+
+@dataclass(frozen=True)
+class Recording:
+    draft: Draft
+    reply: Reply
+    whole: Draft | None = None
+    """The request with its conversation's whole history, where a window policy applies to it."""
+
+
+@dataclass(frozen=True)
+class Job:
+    call: Call
+    recording: Recording | Skip
+    finished: Sequence[str]
+
+
+def job_pages(archive: Archive, history: History, plan: Plan, options: Options) -> Iterator[list[list[Job]]]:
+    """Each page is a list of units, and the jobs of a unit must run in order. It blocks on the archive."""
+    for page in plan.pages(len(options.arms)):
+        calls = {call.call_id: call for call in archive.load([e.call_id for unit in page for e in unit])}
+        # A call that is gone was erased after the run began.
+        units = [[_job(history, calls[e.call_id], e) for e in unit if e.call_id in calls] for unit in page]
+        if options.window is not None:
+            others = _unselected(archive, calls)
+            units = [_widened(archive, history, unit, others) for unit in units if unit]
+        yield units if options.chain else [[job] for unit in units for job in unit]
+
+
+def _job(history: History, call: Call, entry: Entry) -> Job:
+    return Job(call, _recording(history, call), entry.finished or ())
+
+
+def _recording(history: History, call: Call) -> Recording | Skip:
+    try:
+        return Recording(history.draft(call), history.reply(call))
+    except Skip as skip:
+        return skip.with_traceback(None)
+
+
+def _unselected(archive: Archive, calls: dict[str, Call]) -> dict[str | None, list[str]]:
+    """By conversation, the calls that the filters left out, where a selected call continues one of them."""
+    wanted = {
+        call.conversation_id for call in calls.values() if (call.parent_call_id or call.call_id) not in calls
+    }
+    found: defaultdict[str | None, list[str]] = defaultdict(list)
+    if wanted := wanted - {None}:
+        sql = "SELECT conversation_id, call_id FROM calls WHERE conversation_id IN (SELECT unnest(?))"
+        for conversation, call_id in archive.query(sql, [list(wanted)]).rows:
+            if call_id not in calls:
+                found[conversation].append(call_id)
+    return found
+
+
+def _widened(
+    archive: Archive, history: History, unit: list[Job], others: dict[str | None, list[str]]
+) -> list[Job]:
+    earlier = archive.load(others.get(unit[0].call.conversation_id, []))
+    everyone = [*unit, *(Job(call, _recording(history, call), ()) for call in earlier)]
+    lineages: dict[str | None, Lineage | None] = {None: None}
+    wholes: dict[str, Recording] = {}
+    for job in sorted(everyone, key=lambda job: (job.call.started_at, job.call.turn or 0, job.call.call_id)):
+        call, recording = job.call, job.recording
+        parent = lineages.get(call.parent_call_id)
+        if isinstance(recording, Skip) or not recording.draft.has_items or call.purpose:
+            lineages[call.call_id] = parent
+            continue
+        lineage = whole_history(recording.draft.items, parent)
+        replied = recording.reply.items if call.endpoint == "responses" else recording.reply.items[:1]
+        lineages[call.call_id] = lineage.followed_by(replied)
+        whole = recording.draft.with_items(lineage.instructions + lineage.turns)
+        if lineage.restored:
+            whole = whole.noting("messages that the app had dropped were restored from earlier calls")
+        elif call.parent_call_id and parent is None:
+            whole = whole.noting("earlier calls could not be read, so the history may not be whole")
+        wholes[call.call_id] = replace(recording, whole=whole)
+    return [replace(job, recording=wholes.get(job.call.call_id, job.recording)) for job in unit]

@@ -1,0 +1,117 @@
+"""Which calls a run replays. The list is fixed at the start, and held as Arrow: about 100 bytes a call."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from tapeduck.replay.options import Options
+from tapeduck.store.archive import Archive, sql_errors
+from tapeduck.store.records import Call
+from tapeduck.store.selection import Selection
+
+CLUSTER = "coalesce(conversation_id, call_id)"
+"""A call with no conversation stands alone."""
+
+_COLUMNS = f"""call_id, started_at, {CLUSTER} AS cluster, coalesce(request_bytes + response_bytes, 0) AS size,
+    model, upstream, source, endpoint, tier, outcome, path"""
+_ROUTES = """
+    SELECT model, upstream, source, endpoint, min(path) FROM ({sql})
+    WHERE endpoint != 'other' AND tier = 'full' AND outcome = 'ok'
+    GROUP BY model, upstream, source, endpoint, regexp_extract(path, '^/u/[^/]+') ORDER BY ALL"""
+_PAGE_CALLS = 500
+_PAGE_BYTES = 8 << 20
+
+
+class Entry(NamedTuple):
+    call_id: str
+    cluster: str
+    size: int
+    finished: list[str] | None
+    """The `arm_key` of each result that it already has."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    entries: Any
+    conversations: int
+    routes: list[Call]
+    """A bare stand-in for each kind of call that can be sent, enough to tell where it would go."""
+    by_conversation: bool
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __iter__(self) -> Iterator[Entry]:
+        for batch in self.entries.to_batches(_PAGE_CALLS):
+            yield from map(Entry, *(column.to_pylist() for column in batch.columns))
+
+    def pages(self, arms: int) -> Iterator[list[list[Entry]]]:
+        """The units with work left, a page at a time. A unit is a call, or a conversation if those matter."""
+        page: list[list[Entry]] = []
+        calls = size = 0
+        for _, grouped in groupby(
+            self, lambda entry: entry.cluster if self.by_conversation else entry.call_id
+        ):
+            unit = list(grouped)
+            if all(len(entry.finished or ()) >= arms for entry in unit):
+                continue
+            page.append(unit)
+            calls, size = calls + len(unit), size + sum(entry.size for entry in unit)
+            if calls >= _PAGE_CALLS or size >= _PAGE_BYTES:
+                yield page
+                page, calls, size = [], 0, 0
+        if page:
+            yield page
+
+
+def arm_key(model: str, is_control: bool) -> str:
+    return "" if is_control else model
+
+
+def plan_new(archive: Archive, selection: Selection, options: Options) -> Plan:
+    sql, values = archive.resolve(selection).query(_COLUMNS)
+    if options.sample is not None:
+        sql = f"FROM ({sql}) QUALIFY dense_rank() OVER (ORDER BY md5($seed || cluster)) <= $sample"
+        values |= {"seed": f"{options.seed} ", "sample": options.sample}
+    return _plan(archive, f"SELECT *, NULL::VARCHAR[] AS finished FROM ({sql})", values, options)
+
+
+def plan_rest(archive: Archive, run_id: str, options: Options) -> Plan:
+    """The calls of an earlier run that are still in the archive."""
+    sql = f"""
+        SELECT {_COLUMNS}, finished FROM calls
+        SEMI JOIN (FROM store.all_run_calls WHERE run_id = $run) USING (call_id)
+        LEFT JOIN (
+            SELECT call_id, list(if(is_control, '', model)) AS finished
+            FROM replay_results WHERE run_id = $run GROUP BY call_id
+        ) USING (call_id)"""
+    return _plan(archive, sql, {"run": run_id}, options)
+
+
+def _plan(archive: Archive, sql: str, values: dict[str, Any], options: Options) -> Plan:
+    by_conversation = options.chain or options.window is not None
+    order = "min(started_at) OVER (PARTITION BY cluster), cluster, " if by_conversation else ""
+    listing = f"SELECT {', '.join(Entry._fields)} FROM ({sql}) ORDER BY {order} started_at, call_id"
+    with archive.connect() as connection, sql_errors():
+        entries = connection.sql(listing, params=values or None).to_arrow_table()
+        [(conversations,)] = connection.execute(
+            f"SELECT count(DISTINCT cluster) FROM ({sql})", values
+        ).fetchall()
+        routes = connection.execute(_ROUTES.format(sql=sql), values).fetchall()
+    return Plan(entries, conversations, [_stand_in(*route) for route in routes], by_conversation)
+
+
+def _stand_in(model: str | None, upstream: str | None, source: str, endpoint: Any, path: str) -> Call:
+    return Call(
+        call_id="",
+        started_at=datetime.now(UTC),
+        method="POST",
+        outcome="ok",
+        model=model,
+        upstream=upstream,
+        source=source,
+        endpoint=endpoint,
+        path=path,
+    )

@@ -1,0 +1,162 @@
+"""Running a plan. Every result is journalled as it comes, so a run can stop anywhere and resume."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from datetime import UTC, datetime
+
+from tapeduck.replay.options import Arm, Options
+from tapeduck.replay.run.budget import Budget, OverBudget, require_price
+from tapeduck.replay.run.courier import Courier
+from tapeduck.replay.run.jobs import Job, job_pages
+from tapeduck.replay.run.ledger import Ledger, Run, refill, run_lock, spent
+from tapeduck.replay.run.memo import Memo
+from tapeduck.replay.run.plan import Plan
+from tapeduck.replay.run.trial import Trials
+from tapeduck.replay.sending.answer import Halt
+from tapeduck.replay.sending.sender import Sender
+from tapeduck.replay.sending.targets import Destinations, Target
+from tapeduck.replay.settings import ReplayConfig
+from tapeduck.store.archive import Archive
+from tapeduck.store.errors import TapeduckError
+from tapeduck.store.ids import new_id
+
+_BYTES_BETWEEN_MOVES = 16 << 20
+_QUEUED = 256
+
+Work = tuple[list[Job], Arm]
+
+
+def new_run(options: Options, plan: Plan) -> Run:
+    return Run(new_id(), datetime.now(UTC), options, len(plan))
+
+
+def itinerary(
+    archive: Archive, destinations: Destinations, plan: Plan, options: Options
+) -> list[tuple[str, Target]]:
+    """Who is called where. It raises UsageError for all that can be known before anything is sent."""
+    stops: dict[tuple[str, str], Target] = {}
+    for call in plan.routes:
+        for arm in options.arms:
+            target = destinations.target(call, arm.model, is_control=arm.is_control)
+            stops[arm.label(call.model) + " (control)" * arm.is_control, target.url] = target
+        if options.judge:
+            target = destinations.target(call, options.judge)
+            stops[f"{options.judge} (judge)", target.url] = target
+    if options.max_cost is not None:
+        for target in stops.values():
+            require_price(archive.pricing, target)
+    return [(name, target) for (name, _), target in stops.items()]
+
+
+async def execute(
+    archive: Archive,
+    config: ReplayConfig,
+    run: Run,
+    plan: Plan,
+    *,
+    resuming: bool = False,
+    on_result: Callable[[], None] = lambda: None,
+) -> Halt | None:
+    """Returns what stopped the run early, if anything did. `archive.catch_up` then shows its rows."""
+    options, budget = run.options, None
+    with _alone(archive, run), archive.journal("replay") as journal, closing(Memo()) as memo:
+        ledger = Ledger(journal, run)
+        if resuming:
+            refill(memo, archive, run.run_id)
+        else:
+            for entry in plan:
+                ledger.add_call(entry.call_id)
+        if options.max_cost is not None:
+            budget = Budget(archive.pricing, options.max_cost, spent(archive, run.run_id) if resuming else 0)
+        async with Sender(archive, config, options) as sender:
+            courier = Courier(sender, archive.pricing, memo, budget, ledger.add_side_call)
+            crew = _Crew(archive, Trials(options, sender.destinations, courier.ask), ledger, on_result)
+            with _tracked(ledger):
+                pages = job_pages(archive, sender.history, plan, options)
+                await crew.work(pages, options.arms, config.replay.concurrency)
+        if halt := crew.halt:
+            ledger.set_state("stopped" if isinstance(halt, OverBudget) else "failed", str(halt))
+        else:
+            ledger.set_state("done")
+        return halt
+
+
+@contextmanager
+def _alone(archive: Archive, run: Run) -> Iterator[None]:
+    lock = run_lock(archive, run.run_id)
+    with lock.attempt(0.5) as is_mine:
+        if not is_mine:
+            raise TapeduckError(f"Run {run.run_id} is still at work in another process.")
+        try:
+            yield
+        finally:
+            lock.path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _tracked(ledger: Ledger) -> Iterator[None]:
+    ledger.set_state("running")
+    try:
+        yield
+    except BaseException as error:
+        with suppress(TapeduckError):  # the disk may be what failed
+            if isinstance(error, Exception):
+                ledger.set_state(
+                    "failed", str(error) if isinstance(error, TapeduckError) else type(error).__name__
+                )
+            else:
+                ledger.set_state("interrupted")
+        raise
+
+
+class _Crew:
+    """Workers that share a queue. After a halt they finish what is in flight, since that is paid for."""
+
+    def __init__(
+        self, archive: Archive, trials: Trials, ledger: Ledger, on_result: Callable[[], None]
+    ) -> None:
+        self._archive, self._trials, self._ledger, self._on_result = archive, trials, ledger, on_result
+        self.halt: Halt | None = None
+
+    async def work(self, pages: Iterator[list[list[Job]]], arms: list[Arm], concurrency: int) -> None:
+        queue: asyncio.Queue[Work | None] = asyncio.Queue(max(_QUEUED, 2 * concurrency))
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(concurrency):
+                    group.create_task(self._serve(queue))
+                await self._feed(queue, pages, arms)
+                for _ in range(concurrency):
+                    await queue.put(None)
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _feed(
+        self, queue: asyncio.Queue[Work | None], pages: Iterator[list[list[Job]]], arms: list[Arm]
+    ) -> None:
+        moved_at, moving = 0, None
+        while self.halt is None and (page := await asyncio.to_thread(next, pages, None)) is not None:
+            for unit in page:
+                for arm in arms:
+                    await queue.put((unit, arm))
+            # Left to the end, the whole run would wait in the journal, and be moved in one piece.
+            if self._ledger.written_bytes - moved_at > _BYTES_BETWEEN_MOVES:
+                if moving:
+                    await moving
+                moved_at = self._ledger.written_bytes
+                moving = asyncio.create_task(asyncio.to_thread(self._archive.catch_up))
+        if moving:
+            await moving
+
+    async def _serve(self, queue: asyncio.Queue[Work | None]) -> None:
+        while work := await queue.get():
+            if self.halt is not None:
+                continue
+            try:
+                async for result in self._trials.results(*work):
+                    self._ledger.add_result(result)
+                    self._on_result()
+                    if self.halt is not None:
+                        break
+            except Halt as halt:
+                self.halt = self.halt or halt

@@ -1,0 +1,116 @@
+"""One recorded call on one model: from the request under test to the verdict."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from tapeduck.replay import prompts, window
+from tapeduck.replay.chain import Chain
+from tapeduck.replay.diff.verdict import Comparison, compare, compare_embeddings, spoken
+from tapeduck.replay.draft import BYTES_PER_TOKEN, Draft, Item, Skip, split_instructions
+from tapeduck.replay.edits import edit
+from tapeduck.replay.options import Arm, Options
+from tapeduck.replay.run.courier import Ask, Errand
+from tapeduck.replay.run.jobs import Job, Recording
+from tapeduck.replay.run.plan import arm_key
+from tapeduck.replay.sending.answer import Answer
+from tapeduck.replay.sending.targets import Destinations
+from tapeduck.store.records import Call
+from tapeduck.store.wire.jsontext import dumps
+
+
+@dataclass(frozen=True)
+class Result:
+    call_id: str
+    model: str
+    is_control: bool
+    comparison: Comparison
+    answer: Answer | None = None
+    rating: prompts.Rating | None = None
+
+
+class _NoSummary(Exception):
+    pass
+
+
+class Trials:
+    def __init__(self, options: Options, destinations: Destinations, ask: Ask) -> None:
+        self._options, self._destinations, self._ask = options, destinations, ask
+        self._policy = None if options.window is None else window.Policy.parse(options.window, options.pins)
+
+    async def results(self, unit: list[Job], arm: Arm) -> AsyncIterator[Result]:
+        """A chain goes through its finished calls again, to learn its own replies; the memo answers them."""
+        chain = Chain(self._options.ignore) if self._options.chain else None
+        for job in unit:
+            is_finished = arm_key(arm.label(job.call.model), arm.is_control) in job.finished
+            if chain or not is_finished:
+                result = await self._result(job, arm, None if job.call.purpose else chain)
+                if not is_finished:
+                    yield result
+
+    async def _result(self, job: Job, arm: Arm, chain: Chain | None) -> Result:
+        call, recording, answer, rating = job.call, job.recording, None, None
+        label = arm.label(call.model)
+        if isinstance(recording, Skip):
+            return Result(call.call_id, label, arm.is_control, Comparison("skipped", (str(recording),)))
+        asked = recording.draft if arm.is_control else recording.whole or recording.draft
+        errand = Errand(
+            call, label, arm.is_control, self._destinations.target(call, arm.model, is_control=arm.is_control)
+        )
+        try:
+            _require_like_model(call, errand)
+            draft = edit(chain.continued(asked) if chain else asked, self._options, is_control=arm.is_control)
+            if self._policy and recording.whole and not arm.is_control:
+                draft = await self._windowed(errand, draft, self._policy)
+            answer = await self._ask(errand, draft)
+            comparison = self._compare(recording, draft, answer)
+        except Skip as skip:
+            comparison = Comparison("skipped", (str(skip),))
+        except _NoSummary as error:
+            comparison = Comparison("error", (f"the summary failed: {error}",))
+        if chain and asked.has_items and comparison.verdict != "skipped":
+            chain.remember(asked, recording.reply, answer.reply if answer and not answer.error else None)
+        if answer and comparison.verdict in ("reworded", "changed") and call.endpoint != "embeddings":
+            rating = await self._rate(errand, recording, answer)
+        return Result(call.call_id, label, arm.is_control, comparison, answer, rating)
+
+    def _compare(self, recording: Recording, draft: Draft, answer: Answer) -> Comparison:
+        if answer.error is not None:
+            status = f"HTTP {answer.status}: " if (answer.status or 0) >= 300 else ""
+            return Comparison("error", (status + answer.error,))
+        if draft.endpoint == "embeddings":
+            return compare_embeddings(recording.reply, answer.reply)
+        return compare(recording.reply, answer.reply, draft.body, self._options.ignore)
+
+    async def _windowed(self, errand: Errand, draft: Draft, policy: window.Policy) -> Draft:
+        instructions, turns = split_instructions(draft.items)
+        fixed = [draft.body.get(name) for name in ("instructions", "tools")]
+        reserved = window.tokens(instructions) + sum(len(dumps(v)) for v in fixed if v) // BYTES_PER_TOKEN
+        cut = window.cut(policy, turns, reserved)
+        if cut.to_summarise:
+            summary = await self._summary(errand.aside("summary"), draft, cut.to_summarise)
+            instructions = [*instructions, prompts.summary_message(summary)]
+        return draft.with_items(instructions + cut.kept)
+
+    async def _summary(self, errand: Errand, draft: Draft, turns: list[list[Item]]) -> str:
+        """Turn by turn, as an app would keep it. Later calls find the early steps in the memo."""
+        summary = ""
+        for turn in turns:
+            answer = await self._ask(errand, prompts.summary_request(draft, summary, turn))
+            if answer.error or not (summary := spoken(answer.reply.text)):
+                raise _NoSummary(answer.error or "the model wrote none")
+        return summary
+
+    async def _rate(self, errand: Errand, recording: Recording, answer: Answer) -> prompts.Rating | None:
+        if self._options.judge is None:
+            return None
+        judge = errand.aside("judge", self._destinations.target(errand.call, self._options.judge))
+        requests = prompts.judge_requests(recording.draft, recording.reply, answer.reply)
+        drafts = [request.with_fields(model=judge.target.model) for request in requests]
+        return prompts.rating(*[(await self._ask(judge, draft)).reply.text for draft in drafts])
+
+
+def _require_like_model(call: Call, errand: Errand) -> None:
+    """Vectors of two models lie in unrelated spaces. A provider's prefix makes no other model."""
+    names = {(name or "").rpartition("/")[2] for name in (call.model, call.response_model)}
+    if call.endpoint == "embeddings" and (errand.target.model or "").rpartition("/")[2] not in names:
+        raise Skip("embeddings can be compared only with those of the same model")

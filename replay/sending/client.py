@@ -1,0 +1,134 @@
+"""One POST through the openai SDK. The key goes in here, and is masked in all that comes out."""
+
+import json
+import ssl
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+import aiohttp
+import httpx2
+import openai
+
+from tapeduck.replay.sending.targets import Target
+from tapeduck.store.errors import UsageError
+from tapeduck.store.records import Endpoint
+from tapeduck.store.settings import Network
+from tapeduck.store.wire.credentials import MASK
+
+_CONNECT_SECONDS = 10.0
+_POOL_SECONDS = 4.0  # many servers drop an idle connection after 5
+# Local servers take any word for a key, such as `ollama`. Only in an error is so short a one masked.
+_SHORTEST_IN_ERROR, _SHORTEST_IN_REPLY = 6, 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Response:
+    duration_ms: float
+    status: int | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: bytes = b""
+    failure: str | None = None
+    """Why no whole response came."""
+    unreachable: bool = False
+    """No connection was made, so nothing was sent."""
+
+
+class _Sdk(openai.AsyncOpenAI):
+    @property
+    def default_headers(self) -> dict[str, str | openai.Omit]:
+        """The SDK would add OPENAI_ORG_ID and OPENAI_CUSTOM_HEADERS, whichever upstream it calls."""
+        return {
+            "Accept": "application/json",
+            "Content-Type": "application/json",
+            "User-Agent": self.user_agent,
+            "X-Tapeduck-Record": "off",  # the upstream may be our own proxy
+        }
+
+
+class Client:
+    def __init__(self, network: Network, timeout_seconds: float) -> None:
+        # Redirects are not followed, and proxy variables are not read: either would take the key elsewhere.
+        try:
+            transport = openai.DefaultAioHttpClient(
+                verify=_tls(network),
+                proxy=network.http_proxy,
+                trust_env=False,
+                follow_redirects=False,
+                limits=httpx2.Limits(max_connections=0, keepalive_expiry=_POOL_SECONDS),
+            )
+        except (ValueError, httpx2.InvalidURL):
+            raise UsageError("http_proxy under [network] is not a URL like http://proxy:3128.") from None
+        self._sdk = _Sdk(
+            api_key="unused",
+            base_url="http://unused.invalid",
+            max_retries=0,
+            timeout=openai.Timeout(timeout_seconds, connect=_CONNECT_SECONDS),
+            http_client=transport,
+        )
+
+    async def post(self, target: Target, endpoint: Endpoint, body: bytes) -> Response:
+        key, started = target.gateway.key, time.perf_counter()
+        try:
+            response = await self._sdk.post(
+                target.address(endpoint),
+                cast_to=httpx2.Response,
+                content=body,
+                options={"headers": _headers(target)},
+            )
+        except openai.APIStatusError as error:
+            response = error.response
+        except (openai.APIConnectionError, aiohttp.ClientError, httpx2.HTTPError) as error:
+            cause = _network_cause(error)
+            said = f"{cause or type(cause).__name__}".encode(errors="replace")
+            return Response(
+                duration_ms=(time.perf_counter() - started) * 1000,
+                failure=_masked(said, key, _SHORTEST_IN_ERROR).decode(),
+                unreachable=isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError),
+            )
+        is_error = not response.is_success or b'"error"' in response.content[:64]
+        return Response(
+            duration_ms=(time.perf_counter() - started) * 1000,
+            status=response.status_code,
+            headers=response.headers,
+            body=_masked(response.content, key, _SHORTEST_IN_ERROR if is_error else _SHORTEST_IN_REPLY),
+        )
+
+    async def close(self) -> None:
+        await self._sdk.close()
+
+
+def _headers(target: Target) -> dict[str, str | openai.Omit]:
+    headers: dict[str, str | openai.Omit] = {**dict(target.headers), "Authorization": openai.omit}
+    if (key := target.gateway.key) and target.gateway.key_header.lower() == "authorization":
+        headers["Authorization"] = f"Bearer {key}"
+    elif key:
+        headers[target.gateway.key_header] = key
+    return headers
+
+
+def _masked(body: bytes, key: str | None, shortest: int) -> bytes:
+    if key is None or len(key) < shortest:
+        return body
+    escaped = json.dumps(key)[1:-1]
+    for form in {key, escaped, escaped.replace("/", "\\/"), quote(key, safe="")}:
+        body = body.replace(form.encode(), MASK.encode())
+    return body
+
+
+def _network_cause(error: BaseException) -> BaseException:
+    """The SDK says only "Connection error"; aiohttp says which."""
+    while error.__cause__ is not None and not isinstance(error, aiohttp.ClientError):
+        error = error.__cause__
+    return error
+
+
+def _tls(network: Network) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    if network.ca_file is not None:
+        try:
+            context.load_verify_locations(network.ca_file)
+        except OSError as error:
+            raise UsageError(f"Cannot use {network.ca_file} as ca_file: {error.strerror}.") from None
+    return context

@@ -1,0 +1,182 @@
+"""Sending one draft to one target: safely, patiently, and adapted to what that model refuses."""
+
+import asyncio
+import logging
+import re
+import time
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Self
+
+from tapeduck.replay.draft import Draft
+from tapeduck.replay.history import History
+from tapeduck.replay.options import Options
+from tapeduck.replay.sending.answer import Answer, Halt, read_answer
+from tapeduck.replay.sending.client import Client, Response
+from tapeduck.replay.sending.pacing import Pace, backoff, retry_after
+from tapeduck.replay.sending.quirks import Fix, Refusal, fix_for
+from tapeduck.replay.sending.safety import make_safe
+from tapeduck.replay.sending.targets import Destinations, Target
+from tapeduck.replay.settings import ReplayConfig
+from tapeduck.store.archive import Archive
+from tapeduck.store.wire.jsontext import as_object, as_text, dumps
+
+log = logging.getLogger(__name__)
+
+_SCOUT_SECONDS = 2.0
+_WORTH_A_WORD_SECONDS = 10.0
+_LONGEST_PAUSE_SECONDS = 900.0
+_FAILURES_IN_A_ROW = 25
+_REFUSING = (400, 404, 405, 422, 501)
+_NO_CREDIT = re.compile(
+    rb"insufficient_quota|insufficient (balance|credit)|budget.{0,20}exceeded", re.IGNORECASE
+)
+_NO_ACCESS = re.compile(r"key|token|auth|permission|access|forbidden", re.IGNORECASE)
+_NO_MODEL = re.compile(
+    r"model_not_found|deploymentnotfound|(unknown|invalid|no such) model|not a valid model"
+    r"|(model|deployment)\b.{0,120}(not found|not exist|decommissioned|retired)",
+    re.IGNORECASE,
+)
+
+
+@dataclass
+class _Lessons:
+    """What one model at one upstream has taught us."""
+
+    fixes: list[Fix] = field(default_factory=list)
+    scouted: asyncio.Event | None = None
+    has_answered: bool = False
+    failures: int = 0
+
+
+class Sender:
+    def __init__(self, archive: Archive, config: ReplayConfig, options: Options | None = None) -> None:
+        self._options = options or Options()
+        self._settings, self._pricing = config.replay, archive.pricing
+        self.destinations = Destinations(config, self._options)
+        self.history = History(archive)
+        self._client = Client(config.network, config.replay.timeout_seconds)
+        self._paces: defaultdict[str, Pace] = defaultdict(lambda: Pace(config.replay.rpm))
+        self._lessons: defaultdict[tuple[str, str | None], _Lessons] = defaultdict(_Lessons)
+        self._halt: Halt | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._client.close()
+
+    def make_safe(self, draft: Draft, target: Target) -> Draft:
+        """The request as `send` first tries it. Raises Skip."""
+        return make_safe(draft, target, allow_hosted_tools=self._options.allow_hosted_tools)
+
+    async def send(self, draft: Draft, target: Target) -> Answer:
+        """A failure of this one request is in `Answer.error`. Raises Skip, or Halt."""
+        draft = self.make_safe(draft, target)
+        lessons = self._lessons[target.url, target.model]
+        if lessons.scouted is None:
+            lessons.scouted = asyncio.Event()
+        elif not lessons.scouted.is_set():
+            # Refusals come quickly. Letting the first request go ahead saves the rest from the same ones.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(lessons.scouted.wait(), _SCOUT_SECONDS)
+            lessons.scouted.set()
+        try:
+            return await self._adapt(draft, target, lessons)
+        except Halt as halt:
+            self._halt = halt
+            raise
+        finally:
+            lessons.scouted.set()
+
+    async def _adapt(self, draft: Draft, target: Target, lessons: _Lessons) -> Answer:
+        """A fix is kept for later requests only once it has led to an answer."""
+        fixes = list(lessons.fixes)
+        for known in fixes:
+            draft = known.apply(draft)
+        while True:
+            body = dumps(draft.body)
+            response = await self._persist(target, draft, body)
+            answer = read_answer(draft, target, body, response.status, response.body, self._pricing)
+            answer.duration_ms, answer.error = response.duration_ms, response.failure or answer.error
+            if answer.error is None:
+                lessons.fixes += [fix for fix in fixes if fix not in lessons.fixes]
+                lessons.has_answered, lessons.failures = True, 0
+                return answer
+            refusal = _refusal(answer)
+            fix = fix_for(refusal, draft, fixes) if refusal else None
+            if fix is None:
+                lessons.failures += _is_passing(response)
+                if cause := _hopeless(answer, response, target, lessons):
+                    raise Halt(cause)
+                return answer
+            fixes.append(fix)
+            draft = fix.apply(draft)
+
+    async def _persist(self, target: Target, draft: Draft, body: bytes) -> Response:
+        pace, attempt = self._paces[target.url], 0
+        while True:
+            await pace.turn()
+            if self._halt is not None:
+                raise Halt(str(self._halt))
+            response = await self._client.post(target, draft.endpoint, body)
+            if attempt == self._settings.retries or not _is_passing(response):
+                return response
+            asked = retry_after(response.headers, time.time())
+            wait = backoff(attempt, self._settings.backoff_seconds) if asked is None else asked
+            if wait > _LONGEST_PAUSE_SECONDS:
+                raise Halt(f"{target.url} asks for a pause of {wait / 60:.0f} minutes.")
+            if asked is not None and asked >= _WORTH_A_WORD_SECONDS:
+                log.warning("%s asks for a pause of %.0f s.", target.url, asked)
+            if asked is not None or response.status == 429:
+                pace.pause(wait)
+            else:
+                await asyncio.sleep(wait)
+            attempt += 1
+
+
+def _is_passing(response: Response) -> bool:
+    """Whether the same request may succeed later."""
+    if response.status is None:
+        return True
+    if response.status < 400 or response.headers.get("x-should-retry") == "false":
+        return False
+    is_busy = response.status in (408, 409, 429) or (response.status >= 500 and response.status != 501)
+    return is_busy and not _NO_CREDIT.search(response.body)
+
+
+def _refusal(answer: Answer) -> Refusal | None:
+    if answer.status not in _REFUSING or _names_no_model(answer):
+        return None
+    param = as_text(as_object(answer.reply.value.get("error")).get("param"))
+    return Refusal(answer.status, f"{answer.error} {param or ''}".strip().lower(), param)
+
+
+def _names_no_model(answer: Answer) -> bool:
+    code = as_object(answer.reply.value.get("error")).get("code")
+    return answer.status in (400, 403, 404, 422) and bool(_NO_MODEL.search(f"{code} {answer.error}"))
+
+
+def _hopeless(answer: Answer, response: Response, target: Target, lessons: _Lessons) -> str | None:
+    """Why the calls behind this one would fail too, if they would."""
+    said, status, gateway = f"({answer.error})", answer.status or 0, target.gateway
+    is_new = not lessons.has_answered
+    if response.unreachable:
+        return f"Cannot reach {target.url} {said}."
+    if is_new and _names_no_model(answer):
+        hint = " No upstream in the config has the name after its @." if "@" in (target.model or "") else ""
+        return f"{target.url} does not know the model {target.model} {said}.{hint}"
+    if status == 401 or (status == 403 and is_new and _NO_ACCESS.search(said)):
+        if gateway.key:
+            return f"{target.url} refused the key in {gateway.key_env} {said}."
+        return (
+            f"{target.url} wants a key {said}. Set {gateway.key_env or 'key_env for it under [upstreams]'}."
+        )
+    if status == 402 or _NO_CREDIT.search(response.body):
+        return f"The account at {target.url} has no credit left {said}."
+    if is_new and (300 <= status < 400 or (status in (404, 405) and len(answer.error or "") < 40)):
+        return f"{target.address(answer.endpoint)} answered {status} {said}. Check the URL, and its /v1."
+    if lessons.failures >= _FAILURES_IN_A_ROW:
+        return f"{lessons.failures} calls in a row to {target.url} failed, each after its retries {said}."
+    return None

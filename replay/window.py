@@ -1,0 +1,144 @@
+"""Window policies: which of a conversation's messages a request keeps. Pure.
+
+Messages are kept or dropped in blocks, so that a tool call never parts from its results.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from tapeduck.replay.diff.words import words
+from tapeduck.replay.draft import BYTES_PER_TOKEN, Item
+from tapeduck.store.errors import UsageError
+from tapeduck.store.wire.messages import content_of, role_of, tool_calls_of
+
+RETRIEVED_TURNS = 2
+_SPEC = re.compile(r"full|(sliding|truncate|summary|hybrid):([1-9]\d{0,8})")
+_TOKENS_A_MESSAGE = 4
+_TOKENS_AN_ATTACHMENT = 800
+
+Block = list[Item]
+
+
+@dataclass(frozen=True)
+class Policy:
+    strategy: str
+    size: int = 0
+    pins: tuple[re.Pattern[str], ...] = ()
+
+    @classmethod
+    def parse(cls, spec: str, pins: Sequence[str] = ()) -> "Policy":
+        if not (match := _SPEC.fullmatch(spec)):
+            raise UsageError(
+                f"--window {spec}: write full, sliding:K, truncate:TOKENS, summary:K or hybrid:K."
+            )
+        try:
+            return cls(match[1] or "full", int(match[2] or 0), tuple(map(re.compile, pins)))
+        except re.error as error:
+            raise UsageError(f"--pin {error.pattern!r} is not a regular expression: {error}.") from None
+
+
+@dataclass(frozen=True)
+class Cut:
+    kept: list[Item]
+    to_summarise: list[list[Item]]
+    """All that is older than the window, turn by turn. Empty unless the policy summarises."""
+
+
+def cut(policy: Policy, turns: list[Item], reserved_tokens: int = 0) -> Cut:
+    """`turns` are the messages after the system prompt, which takes `reserved_tokens`."""
+    if policy.strategy == "full":
+        return Cut(turns, [])
+    blocks = _blocks(turns)
+    keep = {i for i, block in enumerate(blocks) if any(pin.search(text_of(block)) for pin in policy.pins)}
+    if policy.strategy == "truncate":
+        room = policy.size - reserved_tokens - sum(tokens(blocks[i]) for i in keep)
+        start = _start([0 if i in keep else tokens(block) for i, block in enumerate(blocks)], room)
+    else:
+        start = _start(list(map(len, blocks)), policy.size)
+    old_turns = _turns(blocks[:start])
+    if policy.strategy == "hybrid":
+        question = next((text_of([item]) for item in reversed(turns) if role_of(item) == "user"), "")
+        texts = [text_of([item for i in turn for item in blocks[i]]) for turn in old_turns]
+        keep.update(i for best in most_relevant(texts, question) for i in old_turns[best])
+    kept = [item for i, block in enumerate(blocks) if i >= start or i in keep for item in block]
+    summarised = old_turns if policy.strategy in ("summary", "hybrid") else []
+    return Cut(kept, [[item for i in turn for item in blocks[i]] for turn in summarised])
+
+
+def most_relevant(texts: list[str], question: str) -> list[int]:
+    """The places of the best matches by BM25, which needs no model."""
+    counts = [Counter(words(text)) for text in texts]
+    holding = Counter(chain.from_iterable(counts))
+    mean_length = sum(count.total() for count in counts) / max(len(counts), 1) or 1
+    asked = sorted(set(words(question)))
+
+    def score(count: Counter[str]) -> float:
+        damping = 1.2 * (0.25 + 0.75 * count.total() / mean_length)
+        return sum(
+            math.log(1 + (len(texts) - holding[word] + 0.5) / (holding[word] + 0.5))
+            * count[word]
+            / (count[word] + damping)
+            for word in asked
+        )
+
+    ranked = sorted(((score(count), index) for index, count in enumerate(counts)), reverse=True)
+    return [index for points, index in ranked[:RETRIEVED_TURNS] if points > 0]
+
+
+def text_of(items: list[Item]) -> str:
+    lines = []
+    for item in items:
+        lines += [content_of(item)[0], *(f"{call.name}({call.arguments})" for call in tool_calls_of(item))]
+    return "\n".join(filter(None, lines))
+
+
+def tokens(items: list[Item]) -> int:
+    """An estimate, since the target's tokenizer is unknown."""
+    attachments = sum(len(content_of(item)[1]) for item in items)
+    text = math.ceil(len(text_of(items).encode()) / BYTES_PER_TOKEN)
+    return text + _TOKENS_A_MESSAGE * len(items) + _TOKENS_AN_ATTACHMENT * attachments
+
+
+def _blocks(items: list[Item]) -> list[Block]:
+    blocks: list[Block] = []
+    called_in: dict[str | None, int] = {}
+    for item in items:
+        role = role_of(item)
+        if blocks and role in ("tool", "function"):
+            first = called_in.get(str(item.get("tool_call_id") or item.get("call_id")), len(blocks) - 1)
+            blocks[first:] = [[*chain.from_iterable(blocks[first:]), item]]
+            called_in = {call_id: min(index, first) for call_id, index in called_in.items()}
+        elif blocks and role == "assistant" and _is_same_reply(blocks[-1][-1], item):
+            blocks[-1].append(item)
+        else:
+            blocks.append([item])
+        called_in.update((call.id, len(blocks) - 1) for call in tool_calls_of(item))
+    return blocks
+
+
+def _is_same_reply(earlier: Item, item: Item) -> bool:
+    """A Responses reply comes as several items, of which only messages have a role."""
+    return role_of(earlier) == "assistant" and not ("role" in earlier and "role" in item)
+
+
+def _start(sizes: list[int], room: int) -> int:
+    start = max(len(sizes) - 1, 0)
+    room -= sum(sizes[start:])
+    while start and sizes[start - 1] <= room:
+        start -= 1
+        room -= sizes[start]
+    return start
+
+
+def _turns(blocks: list[Block]) -> list[list[int]]:
+    """The places of the blocks, grouped from one user message to the next."""
+    turns: list[list[int]] = []
+    for index, block in enumerate(blocks):
+        if not turns or role_of(block[0]) == "user":
+            turns.append([])
+        turns[-1].append(index)
+    return turns
