@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tapeduck.replay.diagnose.node import STRAY, Node
 from tapeduck.replay.diagnose.prompt import ASSISTANT, Keys, Prompt
-from tapeduck.store.wire.messages import RESULT, USER
+from tapeduck.store.wire.messages import RESULT, TOOL_CALL, USER
 
 Block = tuple[int, int, int]
 """A stretch that two lists share: where it starts in each, and its length."""
@@ -102,12 +102,10 @@ def _echo(parent: Node, prompt: Prompt) -> Keys:
     """The form in which the request holds the parent's reply, else the one in which it should."""
     may_lack = parent.is_vague or prompt.has_references
     if len(parent.replies) > 1 or may_lack:
-        start = len(parent.sent)
+        # Where the parent's request is intact, its reply can only come after it.
+        start = len(parent.sent) if prompt.keys[: len(parent.sent)] == parent.sent else 0
         for form in parent.replies:
-            if prompt.keys[start : start + len(form)] == form:
-                return form
-        for form in parent.replies:
-            if all(key in prompt.keys for key in form):
+            if all(key in prompt.keys[start:] for key in form):
                 return form
     return () if may_lack else parent.reply
 
@@ -169,7 +167,9 @@ def _moves(
         if known[at] == STRAY or not is_loose(said, known[at]):
             waiting[before[at]].append(at)
     # Where the history shrank, a last "yes" is a new one, and not the old one that fell out.
-    stop = len(prompt.keys) if len(prompt.keys) > len(before) else _answered(prompt)
+    # So is a result that follows its call, however common it is.
+    is_tool_step = prompt.closed > 0 and prompt.keys[prompt.closed - 1][0] == TOOL_CALL
+    stop = len(prompt.keys) if len(prompt.keys) > len(before) and not is_tool_step else _answered(prompt)
     return {i: waiting[prompt.keys[i]].pop() for i in unplaced if i < stop and waiting.get(prompt.keys[i])}
 
 

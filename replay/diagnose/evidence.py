@@ -54,6 +54,8 @@ def _doubt(gap: Gap, node: Node, change: Change, prompt: Prompt, homes: Mapping[
     lost = [place for place in gap.lost if place >= node.branch.preamble]
     if not new or (gap.lost and not lost):
         return 0.0
+    if {prompt.keys[i][1:] for i in new} <= {change.said[place][1:] for place in lost}:
+        return -ENOUGH  # the same words in another role
     if not lost:
         return min(0.25 * len(new), 1.5)
     is_summary = len(new) <= 2 and len(lost) > len(new) and not any(homes.get(prompt.keys[i]) for i in new)

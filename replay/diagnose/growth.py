@@ -4,6 +4,8 @@ Only fresh messages join what was said. Copies, leaks and rewrites stay strays, 
 is right again is not blamed for lacking them.
 """
 
+from msgspec.structs import replace
+
 from tapeduck.replay.diagnose.checks.losses import is_summarised
 from tapeduck.replay.diagnose.checks.scene import Scene
 from tapeduck.replay.diagnose.node import STRAY, Branch, Node
@@ -74,28 +76,28 @@ def _fresh(scene: Scene) -> list[int]:
 
 
 def _branch(scene: Scene, call: Call, said: Keys, faults: dict[str, int]) -> Branch:
-    prompt, parent, change = scene.prompt, scene.link.parent, scene.link.change
-    old = parent.branch if parent else None
+    parent, change = scene.link.parent, scene.link.change
+    old = parent.branch if parent else _first_branch(scene, said)
     first = call.messages[0] if call.messages else None
-    starts_with_system = first is not None and first.hash[0] == SYSTEM and first.chars > 0
-    is_counted = parent is not None and None not in (parent.input_tokens, call.input_tokens)
-    return Branch(
-        call.conversation_id,
-        bool(call.inferred),
-        call.user_id or (old.user if old else None),
-        call.code_version,
-        old.began if old else prompt.started,
-        old.preamble if old else next((at for at in reversed(range(len(said))) if said[at][0] == USER), 0),
-        scene.setup,
-        starts_with_system,
-        starts_with_system and first is not None and (first.raw or b"").startswith(b'"'),
-        old is not None
-        and (
-            old.is_summarised
-            or (not change.is_extension and any(is_summarised(scene, g) for g in change.gaps))
-        ),
-        parent is not None
-        and (parent.branch.counts_move or (is_counted and parent.input_tokens != call.input_tokens)),
-        dict(scene.state) if scene.state is not None else old.state if old else {},
-        faults,
+    system = first if first and first.hash[0] == SYSTEM and first.chars else None
+    counts = (parent.input_tokens if parent else None, call.input_tokens)
+    return replace(
+        old,
+        conversation=call.conversation_id,
+        inferred=bool(call.inferred),
+        user=call.user_id or old.user,
+        code_version=call.code_version,
+        setup=scene.setup,
+        starts_with_system=system is not None,
+        has_instructions=system is not None and (system.raw or b"").startswith(b'"'),
+        is_summarised=old.is_summarised or any(is_summarised(scene, gap) for gap in change.gaps if gap.lost),
+        counts_move=old.counts_move or (None not in counts and counts[0] != counts[1]),
+        has_cached=old.has_cached or bool(call.cached_tokens),
+        state=old.state if scene.state is None else scene.state,
+        faults=faults,
     )
+
+
+def _first_branch(scene: Scene, said: Keys) -> Branch:
+    preamble = next((at for at in reversed(range(len(said))) if said[at][0] == USER), 0)
+    return Branch(scene.prompt.started, preamble, scene.setup)

@@ -117,6 +117,10 @@ class Linker:
                     return self._beside(twin, prompt)
             if fit := _best_fit(nodes, prompt):
                 node, change = fit
+                if named and not change.is_echoed and self._has_child(node):
+                    node = max(
+                        nodes, key=lambda other: (other.is_ok, other.id)
+                    )  # only a pinned start is left
                 weight = SURE if named else weigh(node, change, prompt, homes, self._has_child(node))
                 is_own = _may_be_same(node.branch.user, prompt.call.user_id)
                 rank = (is_own, weight, node.id)

@@ -48,23 +48,24 @@ class Setup(Struct, frozen=True, array_like=True, gc=False):
 class Branch(Struct, frozen=True, array_like=True, gc=False):
     """What seldom changes from a call to its child."""
 
-    conversation: str | None
-    inferred: bool
-    user: str | None
-    """The last one that was named."""
-    code_version: str | None
     began: int
     preamble: int
     """How many messages came before the first recorded question: examples, a greeting, or older turns."""
     setup: Setup
-    starts_with_system: bool
-    has_instructions: bool
+    conversation: str | None = None
+    inferred: bool = False
+    user: str | None = None
+    """The last one that was named."""
+    code_version: str | None = None
+    starts_with_system: bool = False
+    has_instructions: bool = False
     """Whether the system prompt was Responses `instructions`, which a chained request does not inherit."""
-    is_summarised: bool
-    counts_move: bool
+    is_summarised: bool = False
+    counts_move: bool = False
     """Whether the provider's token counts have been seen to change."""
-    state: dict[str, str]
-    faults: dict[str, int]
+    has_cached: bool = False
+    state: dict[str, str] = {}
+    faults: dict[str, int] = {}
     """What has been reported, and at which question it was last seen."""
 
 

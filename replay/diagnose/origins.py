@@ -11,10 +11,10 @@ from tapeduck.replay.diagnose.linker import Link
 from tapeduck.replay.diagnose.marks import example_mark, message_mark
 from tapeduck.replay.diagnose.node import Node
 from tapeduck.replay.diagnose.prompt import ASSISTANT, Prompt
-from tapeduck.store.wire.messages import REPLY, RESULT, USER
+from tapeduck.store.wire.messages import RESULT, USER
 
 _SOURCES = 6
-_MOST_LOOKUPS = 64
+MOST_LOOKUPS = 64
 
 
 class Origin(Struct, frozen=True, gc=False):
@@ -31,7 +31,7 @@ def trace(prompt: Prompt, link: Link, index: Index) -> dict[int, Origin]:
     new = [at for gap in gaps for at in gap.new]
     origins = {at: Origin("copy") for at in _copies(prompt, link, new)} if new else {}
     asked = [at for at in new if keys[at][0] in ASSISTANT or (keys[at][0] == USER and at < len(keys) - 1)]
-    for at in [at for at in asked if at not in origins][-_MOST_LOOKUPS:]:
+    for at in [at for at in asked if at not in origins][-MOST_LOOKUPS:]:
         if origin := _look_up(prompt, link, index, at):
             origins[at] = origin
     return origins
@@ -76,18 +76,27 @@ def _look_up(prompt: Prompt, link: Link, index: Index, at: int) -> Origin | None
         return Origin("stock")
     user = prompt.call.user_id
     sources.sort(key=lambda node: user is None or node.branch.user != user)
-    answering = [
-        node for node in sources if key[0] != USER and at > 0 and node.sent[-1:] == prompt.keys[at - 1 : at]
-    ]
+    asked = prompt.keys[at - 1] if at > 0 and key[0] != USER else ""
+    answering = [node for node in sources if asked[:1] == USER and node.sent[-1:] == (asked,)]
     is_one = len({node.branch.conversation for node in answering or sources}) == 1
     if answering:
         is_foreign = is_one or (link.parent is not None and _is_telling(prompt, at - 1))
     else:
-        # A lone message at the very start is a greeting, and a lone tool call is what strangers share.
-        is_foreign = (
-            is_one and _is_telling(prompt, at) and key[0] in (USER, REPLY) and link.parent is not None
-        )
+        is_foreign = _is_telling(prompt, at) and not _may_be_chance(prompt, link, at, is_common=not is_one)
     return Origin("foreign" if is_foreign else "stock", (answering or sources)[0])
+
+
+def _may_be_chance(prompt: Prompt, link: Link, at: int, *, is_common: bool) -> bool:
+    """Whether a lone message may be a greeting, or this conversation's own, though another said it too."""
+    if link.parent is None:
+        return True
+    change = link.change
+    gap = next(gap for gap in change.gaps if at in gap.new)
+    if prompt.keys[at][0] != USER:
+        return is_common and (bool(gap.lost) or gap.lead == 0 or gap is change.gaps[-1])
+    is_reworded = any(change.said[place][0] == USER for place in gap.lost)
+    is_before_reminder = at >= prompt.closed and prompt.keys[-1] in change.before
+    return is_common or is_reworded or is_before_reminder
 
 
 def _has_said(node: Node, key: str) -> bool:

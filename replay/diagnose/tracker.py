@@ -57,7 +57,7 @@ class Tracker:
         scene = self._scene(prompt, link)
         parent = link.parent
         question = (parent.questions if parent else 0) + (not prompt.keys or prompt.keys[-1][0] == USER)
-        known = _known_faults(link)
+        known = _known_faults(prompt, link)
         faults = find_faults(scene)
         if faults:
             faults, known = fresh_faults(faults, known, question)
@@ -177,12 +177,12 @@ def _with_links(call: Call, link: Link) -> Call:
     )
 
 
-def _known_faults(link: Link) -> dict[str, int]:
+def _known_faults(prompt: Prompt, link: Link) -> dict[str, int]:
     """A retry or regeneration repeats its sibling's faults, which were reported there."""
     before = link.parent or link.forgotten
     known = before.branch.faults if before else {}
     for sibling in link.siblings:
-        if sibling.branch.faults:
+        if sibling.branch.faults and sibling.sent[-1:] == prompt.keys[-1:]:
             known = known | sibling.branch.faults
     return known
 

@@ -7,7 +7,8 @@ from tapeduck.replay.diagnose.align import Gap
 from tapeduck.replay.diagnose.checks.losses import is_summarised
 from tapeduck.replay.diagnose.checks.scene import Fault, Scene, describe
 from tapeduck.replay.diagnose.findings import SEVERITIES, Severity
-from tapeduck.replay.diagnose.node import Node
+from tapeduck.replay.diagnose.node import STRAY, Node
+from tapeduck.replay.diagnose.origins import MOST_LOOKUPS
 from tapeduck.replay.diagnose.prompt import ASSISTANT, VOICE_NAMES
 from tapeduck.store.wire.messages import REPLY, RESULT, TOOL_CALL, USER
 
@@ -70,7 +71,9 @@ def _leak(scene: Scene, at: int, source: Node) -> Fault | None:
     is_older = parent is None or source.ended <= parent.branch.began
     cause = "Likely cause: the history is loaded by user instead of by conversation"
     severity: Severity = "warning"
-    if user and source.branch.user and user != source.branch.user:
+    if parent is None and _has_unrecorded_replies(scene):
+        severity, cause = "info", "But other replies here were never recorded, so the match may be chance"
+    elif user and source.branch.user and user != source.branch.user:
         severity = "error"
         cause = (
             "That is another user's. Likely cause: a history that users share, "
@@ -91,11 +94,21 @@ def _leak(scene: Scene, at: int, source: Node) -> Fault | None:
     )
 
 
+def _has_unrecorded_replies(scene: Scene) -> bool:
+    """As in a conversation that began before recording did. The first message may be a greeting."""
+    keys = scene.prompt.keys
+    start = max(1, scene.prompt.closed - MOST_LOOKUPS // 2)
+    return any(
+        keys[at][0] in ASSISTANT and at not in scene.origins for at in range(start, scene.prompt.closed)
+    )
+
+
 def history_reordered(scene: Scene) -> Iterator[Fault]:
     prompt, change, parent = scene.prompt, scene.link.change, scene.link.parent
     if parent is None:
         return
-    if change.moved and (at := _first_out_of_order(change.places, 0)) is not None:
+    is_mixed = bool(change.moved) and not _has_an_order(scene)
+    if is_mixed and (at := _first_out_of_order(change.places, 0)) is not None:
         own = _first_out_of_order(change.places, parent.branch.preamble)
         where = prompt.position(at if own is None else own)
         detail = f"The message at position {where} was said after the one that follows it. {_ORDER_CAUSE}"
@@ -111,6 +124,13 @@ def history_reordered(scene: Scene) -> Iterator[Fault]:
             "Likely cause: two turns ran at the same time, and each message was appended as it came."
         )
         yield Fault("history_reordered", "warning", detail, scene.origins[at].source, prompt.keys[at])
+
+
+def _has_an_order(scene: Scene) -> bool:
+    """Equal messages can be matched in several ways. It is enough that one of them is in order."""
+    change = scene.link.change
+    said = iter(change.said)
+    return all(change.said[place] in said for place in change.places if place != STRAY)
 
 
 def _first_out_of_order(places: Sequence[int], start: int) -> int | None:

@@ -8,7 +8,7 @@ from tapeduck.replay.diagnose.checks.scene import Fault, Scene, describe
 from tapeduck.replay.diagnose.checks.shape import pairing_errors
 from tapeduck.replay.diagnose.findings import Severity
 from tapeduck.replay.diagnose.node import Node
-from tapeduck.replay.diagnose.prompt import ASSISTANT, CHARS_PER_TOKEN
+from tapeduck.replay.diagnose.prompt import ASSISTANT, CHARS_PER_TOKEN, Keys
 from tapeduck.store.wire.messages import REPLY, RESULT, TOOL_CALL, USER
 
 _PINNED = 2
@@ -65,7 +65,7 @@ def is_summarised(scene: Scene, gap: Gap) -> bool:
         return False
     stand_ins = [at for at in gap.new if at < len(prompt.keys) - 1 and prompt.keys[at][0] in (USER, REPLY)]
     stand_ins = [at for at in stand_ins if at not in scene.origins or scene.origins[at].kind != "copy"]
-    if stand_ins and (gap.lead == 0 or len(gap.lost) > len(gap.new)):
+    if stand_ins and len(gap.lost) > (1 if gap.lead == 0 else len(gap.new)):
         return True
     if gap.lead > _PINNED or (gap.lead and len(gap.lost) < 2):
         return False
@@ -152,10 +152,16 @@ def _breach(scene: Scene, parent: Node, lost: list[int]) -> str | None:
     return " and ".join(reasons) or None
 
 
+def _is_tool_use(said: Keys, place: int) -> bool:
+    """A call, a result, or the remark that came with a call."""
+    voices = "".join(key[0] for key in said[place : place + 2])
+    return voices[0] in (TOOL_CALL, RESULT) or voices == REPLY + TOOL_CALL
+
+
 def _dropped(scene: Scene, parent: Node, gap: Gap, lost: list[int]) -> Iterator[Fault]:
     prompt, said = scene.prompt, scene.link.change.said
     keys = [said[place] for place in lost]
-    is_tools = all(key[0] in (TOOL_CALL, RESULT) for key in keys)
+    is_tools = all(_is_tool_use(said, place) for place in lost)
     if is_tools and any(pairing_errors(scene)):
         return
     what = f"The history lost {describe(keys)} before position {prompt.position(gap.at)}"

@@ -21,7 +21,7 @@ class Scene(Struct, frozen=True, kw_only=True, gc=False):
     link: Link
     setup: Setup
     origins: Mapping[int, Origin]
-    state: Mapping[str, str] | None
+    state: dict[str, str] | None
     """The shape of the state snapshot, if one was sent."""
     window: int | None
     """The model's, in tokens."""

@@ -10,6 +10,7 @@ from tapeduck.replay.diagnose.prompt import CHARS_PER_TOKEN
 _TOO_LONG = re.compile(r"context[ _](length|window|size)|maximum context|(prompt|input) is too long", re.I)
 _SMALLEST_WINDOW = 256
 _SMALLEST_CACHED = 1024
+_CACHE_BLOCK = 128
 _CACHE_MS = 60 * 60 * 1000
 
 
@@ -62,9 +63,9 @@ def cache_break(scene: Scene) -> Iterator[Fault]:
         return
     what, intact = found
     cached, before = prompt.call.cached_tokens, max(parent.input_tokens or 0, parent.estimate)
-    if cached is not None and parent.input_tokens and parent.input_tokens >= _SMALLEST_CACHED:
+    if cached is not None and parent.input_tokens:
         before, intact = parent.input_tokens, cached
-    if before >= _SMALLEST_CACHED and before - intact >= min(before / 2, _SMALLEST_CACHED):
+    if (before >= _SMALLEST_CACHED or parent.branch.has_cached) and before - intact >= _CACHE_BLOCK:
         detail = (
             f"{what} changed, so about {before - intact:,} tokens could not come from the prompt cache. "
             "Put what varies, such as the time, at the end."
