@@ -15,13 +15,15 @@ from tapeduck.store import database, schema
 from tapeduck.store.analyst import Analyst, AnalystFactory
 from tapeduck.store.decoder import Decoder, undecoded
 from tapeduck.store.folder import FORMAT_VERSION, Folder
+from tapeduck.store.ids import new_id
 from tapeduck.store.journal.reader import Cursor, Entry, JournalReader, writers
+from tapeduck.store.losses import set_aside
 from tapeduck.store.pricing import Pricing
 from tapeduck.store.privacy.policy import Policy
 from tapeduck.store.records import Call, Exchange, Row
 from tapeduck.store.settings import StoreSettings
 from tapeduck.store.tables import move_tail, stored_progress
-from tapeduck.store.tail import Progress, batch_of, read_progress, write_batch
+from tapeduck.store.tail import Misfit, Progress, batch_of, misfit, read_progress, write_batch
 
 log = logging.getLogger(__name__)
 
@@ -137,12 +139,27 @@ class Archiver:
                 rows += found
         kept, rows = self._policy.keep(calls, rows)
         cursors = {writer: reader.cursor for writer, reader in self._readers.items()}
-        self._progress = write_batch(self.folder, self._progress, kept, rows, cursors)
+        try:
+            self._progress = write_batch(self.folder, self._progress, kept, rows, cursors)
+        except Misfit:
+            entries = [*map(self._fitting, kept), *map(self._fitting, rows)]
+            kept, rows = (
+                [e for e in entries if isinstance(e, Call)],
+                [e for e in entries if isinstance(e, Row)],
+            )
+            self._progress = write_batch(self.folder, self._progress, kept, rows, cursors)
         with self._analysing():
             if self._analyst is not None:
                 self._analyst.sealed(self._progress.batch)
         if self._observer is not None:
             self._observer(calls, rows)
+
+    def _fitting(self, entry: Call | Row) -> Call | Row:
+        """The entry, or a note of its loss: one bad value must not hold up all the calls behind it."""
+        if (reason := misfit(entry)) is None:
+            return entry
+        lost_calls = int(isinstance(entry, Call))
+        return set_aside(self.folder, f"{new_id()}.txt", repr(entry).encode(), reason, lost_calls)
 
     @contextmanager
     def _analysing(self) -> Iterator[None]:

@@ -66,10 +66,16 @@ def _listed(model: str, upstream: str | None, day: date) -> tuple[Any, Any, Any,
     import genai_prices  # a fifth of a second to import
 
     noon = datetime.combine(day, time(12), UTC)
-    for name, url in ((model, upstream), (model, None), (model.rpartition("/")[2], None)):
+    bare = model.rpartition("/")[2]
+    guesses: list[tuple[str, dict[str, Any]]] = [
+        (model, {"provider_api_url": upstream}),
+        (bare, {}),
+        (bare, {"provider_id": "openai"}),  # its embedding models are not found by name alone
+    ]
+    for name, provider in guesses:
         try:
             found = genai_prices.calc_price(
-                genai_prices.Usage(), name, provider_api_url=url, genai_request_timestamp=noon
+                genai_prices.Usage(), name, genai_request_timestamp=noon, **provider
             )
         except (LookupError, ValueError):
             continue

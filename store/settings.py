@@ -32,8 +32,6 @@ def check_url(url: str) -> str:
 
 
 def _age(value: Any) -> float:
-    if isinstance(value, float):
-        return value
     if isinstance(value, str) and (seconds := parse_duration(value)):
         return seconds
     raise ValueError('write an age with its unit, such as "12h", "30d" or "8w"')

@@ -27,7 +27,11 @@ def move_tail(connection: DuckDBPyConnection, folder: Folder) -> None:
         connection.begin()
         _insert(connection, group)
         connection.commit()
-    for file in waiting:
+    _delete(waiting)
+
+
+def _delete(taken: Sequence[Path]) -> None:
+    for file in taken:
         file.unlink()
 
 

@@ -45,9 +45,43 @@ def read_progress(file: Path) -> Progress:
     return Progress.from_row(list(last.values()), file)
 
 
+class Misfit(Exception):
+    """Some value fits no column."""
+
+
 def write_batch(
     folder: Folder, before: Progress, calls: Iterable[Call], rows: Iterable[Row], cursors: dict[str, Cursor]
 ) -> Progress:
+    table, after = _batch(before, calls, rows, cursors)
+    with replacing(folder.tail / f"{after.batch:012d}.parquet") as draft:
+        pyarrow.parquet.write_table(
+            table,
+            draft,
+            compression="lz4",
+            use_dictionary=False,
+            write_statistics=["call_id", "started_at", "id", "file_batch"],
+            store_schema=False,
+        )
+    return after
+
+
+def misfit(entry: Call | Row) -> str | None:
+    """Why this entry cannot be written, if it cannot."""
+    try:
+        _batch(
+            Progress(),
+            [entry] if isinstance(entry, Call) else [],
+            [entry] if isinstance(entry, Row) else [],
+            {},
+        )
+    except Misfit as error:
+        return str(error)
+    return None
+
+
+def _batch(
+    before: Progress, calls: Iterable[Call], rows: Iterable[Row], cursors: dict[str, Cursor]
+) -> tuple[Any, Progress]:
     ids: dict[bytes, int] = {}
     pieces: list[tuple[Any, ...]] = []
 
@@ -74,30 +108,25 @@ def write_batch(
     for row in rows:
         by_table.setdefault(row.table, []).append(row.values)
     for table, values in by_table.items():
+        if table not in schema.tables() or table in parts or table == "progress":
+            raise Misfit(f"no table {table} takes rows")
         names = tuple(schema.tables()[table])
         parts[table] = _part(table, names, [tuple(map(value.get, names)) for value in values])
     last = (after.batch, FORMAT_VERSION, after.next_piece_id, msgspec.json.encode(cursors))
     parts["progress"] = _part("progress", PROGRESS_COLUMNS, [last])
 
     table = pyarrow.concat_tables([_empty(), *parts.values()], promote_options="default")
-    table = table.append_column("file_batch", pyarrow.repeat(after.batch, len(table)))
-    with replacing(folder.tail / f"{after.batch:012d}.parquet") as draft:
-        pyarrow.parquet.write_table(
-            table,
-            draft,
-            compression="lz4",
-            use_dictionary=False,
-            write_statistics=["call_id", "started_at", "id", "file_batch"],
-            store_schema=False,
-        )
-    return after
+    return table.append_column("file_batch", pyarrow.repeat(after.batch, len(table))), after
 
 
 def _part(table: str, names: Sequence[str], rows: list[tuple[Any, ...]]) -> Any:
     types = _empty().schema
     columns = {"part": pyarrow.repeat(table, len(rows))}
     for name, values in zip(names, zip(*rows, strict=True), strict=False):
-        columns[name] = pyarrow.array(values, types.field(name).type)
+        try:
+            columns[name] = pyarrow.array(values, types.field(name).type)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise Misfit(f"{table}.{name} cannot hold its value ({type(error).__name__})") from None
     return pyarrow.table(columns)
 
 

@@ -7,13 +7,12 @@ open call stay on disk, so a new archiver finds those calls again, and repeats a
 import os
 import time
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.msgpack import Decoder
 
-from tapeduck.store.folder import Folder, refuse_newer, replacing
+from tapeduck.store.folder import Folder, refuse_newer
 from tapeduck.store.journal.assembly import OpenCall, read_end
 from tapeduck.store.journal.format import (
     SEGMENT_START,
@@ -27,6 +26,7 @@ from tapeduck.store.journal.format import (
 )
 from tapeduck.store.journal.writer import read_notice
 from tapeduck.store.locks import is_held
+from tapeduck.store.losses import loss, set_aside
 from tapeduck.store.records import Call, Exchange, Row
 
 Entry = Exchange | Call | Row
@@ -101,7 +101,7 @@ class JournalReader:
         if not alive:
             self._closed = True
             if (notice := read_notice(lock)).lost:
-                yield until, _loss(notice.lost, f"the {notice.role} could not write to its journal")
+                yield until, loss(notice.lost, f"the {notice.role} could not write to its journal")
 
     def trim(self) -> bool:
         """Deletes what a sealed batch now covers. Returns whether the whole journal is gone."""
@@ -159,21 +159,20 @@ class JournalReader:
         if record.kind == Kind.REQUEST:
             self._open[record.call_id] = OpenCall(record, path)
             return None
-        if record.kind == Kind.CALL:
-            return _read_call(record.body)
-        if record.kind == Kind.ROW:
-            return _read_row(record.body)
+        if record.kind in (Kind.CALL, Kind.ROW):
+            try:
+                return _read_call(record.body) if record.kind == Kind.CALL else _read_row(record.body)
+            except ValueError as error:
+                return self._set_aside(path, record, f"an invalid record ({error})", calls=None)
         first = record.call_id not in self._orphans
         self._orphans.add(record.call_id)
-        loss = self._set_aside(path, record, f"call {record.call_id.decode()}, without its request", calls=1)
-        return loss if first else None
+        noted = self._set_aside(path, record, f"call {record.call_id.decode()}, without its request", calls=1)
+        return noted if first else None
 
     def _set_aside(self, segment: Path, item: Record | Damage, what: str, calls: int | None) -> Row:
-        self._folder.damaged.mkdir(mode=0o700, exist_ok=True)
-        copy = self._folder.damaged / f"{segment.stem}.{item.start}.bin"
-        with segment.open("rb") as file, replacing(copy) as draft:
-            draft.write_bytes(os.pread(file.fileno(), item.end - item.start, item.start))
-        return _loss(calls, f"set aside in damaged/{copy.name}: {what}")
+        with segment.open("rb") as file:
+            data = os.pread(file.fileno(), item.end - item.start, item.start)
+        return set_aside(self._folder, f"{segment.stem}.{item.start}.bin", data, what, calls)
 
 
 def writers(folder: Folder) -> set[str]:
@@ -182,7 +181,3 @@ def writers(folder: Folder) -> set[str]:
     return {
         name[0] for name in names if name[-1] in ("log", "lock") and not name[0].strip("0123456789abcdef")
     }
-
-
-def _loss(calls: int | None, cause: str) -> Row:
-    return Row("losses", {"noticed_at": datetime.now(UTC), "lost_calls": calls, "cause": cause})

@@ -15,7 +15,7 @@ from tapeduck.store.privacy.tiers import metadata_only
 from tapeduck.store.records import Call, Headers, Row
 from tapeduck.store.settings import Privacy
 
-_TEXT_FIELDS = ("error", "params", "conversation_id", "user_id", "window_config", "assembly", "state", "tags")
+_TEXT_FIELDS = ("error", "conversation_id", "user_id", "window_config", "assembly", "state", "tags")
 _CACHED_LENGTH = 16 << 10
 
 
@@ -36,13 +36,14 @@ class Redactor:
             return call
         if any(note.endswith(STILL_ENCODED) for note in call.notes) and call.request is not None:
             note = "no text was kept, for a compressed body could not be searched"
-            call = replace(metadata_only(call), notes=(*call.notes, note))
+            call = replace(metadata_only(call), redacted=True, notes=(*call.notes, note))
         fields: dict[str, Any] = {
             name: value and redact_string(value, self.text)
             for name in _TEXT_FIELDS
             for value in [getattr(call, name)]
         }
         fields |= {
+            "params": call.params and redact_body(call.params.encode(), self.text).decode(),
             "path": self._quoted(call.path),
             "query": call.query and self._quoted(call.query),
             "request_headers": self._headers(call.request_headers),

@@ -2,14 +2,12 @@
 -- privacy/tiers.py does. A piece without its text takes the negative of its id, for other calls may
 -- still need the whole one.
 
-CREATE OR REPLACE TEMP MACRO only_numbers_and(object, names) AS
-CASE WHEN object IS NOT NULL THEN to_json(map_from_entries([
-    (name, object -> ('/' || replace(replace(name, '~', '~0'), '/', '~1')))
-    FOR name IN json_keys(object)
-    IF name IN names
-        OR json_type(object, '/' || replace(replace(name, '~', '~0'), '/', '~1'))
-            IN ('BOOLEAN', 'BIGINT', 'UBIGINT', 'DOUBLE')
-]))::VARCHAR END;
+CREATE OR REPLACE TEMP MACRO only_numbers_and(fields, names) AS
+to_json(map_from_entries(list_filter(
+    map_entries(fields::JSON::MAP(VARCHAR, JSON)),
+    lambda field: list_contains(names, field.key)
+        OR json_type(field.value) IN ('BOOLEAN', 'BIGINT', 'UBIGINT', 'DOUBLE')
+)))::VARCHAR;
 
 INSERT INTO fresh.store.call_rows
 SELECT * REPLACE (
@@ -20,7 +18,7 @@ SELECT * REPLACE (
     NULL AS reasoning_text,
     NULL AS refusal,
     only_numbers_and(params, $word_params) AS params,
-    only_numbers_and(assembly, $assembly_ids) AS assembly,
+    only_numbers_and(CASE WHEN assembly ^@ '"' THEN '{}' ELSE assembly END, $assembly_ids) AS assembly,
     NULL AS state,
     [-id FOR id IN message_ids] AS message_ids,
     -tools_id AS tools_id,

@@ -36,10 +36,15 @@ class _Commands(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in COMMANDS.items():
-            with formatter.section(title):
-                formatter.write_dl(
-                    [(name.ljust(8), _load(name).get_short_help_str(70)) for name in names if _is_built(name)]
-                )
+            with formatter.section(title if any(map(_is_built, names)) else ""):
+                if any(map(_is_built, names)):
+                    formatter.write_dl(
+                        [
+                            (name.ljust(8), _load(name).get_short_help_str(70))
+                            for name in names
+                            if _is_built(name)
+                        ]
+                    )
 
 
 @click.group(cls=_Commands)

@@ -6,7 +6,9 @@ from tapeduck.cli.options import Site, format_option, site_options
 from tapeduck.store.errors import UsageError
 
 
-@click.command("sql")
+@click.command(
+    "sql", context_settings={"ignore_unknown_options": True}
+)  # a query may start with -- a comment
 @click.argument("query")
 @format_option("table", "json", "jsonl", "csv")
 @site_options

@@ -1,0 +1,185 @@
+import json
+import subprocess
+import sys
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+
+import duckdb
+import pytest
+
+from tapeduck.store.decoder import Decoder
+from tapeduck.store.privacy.tiers import metadata_only
+from tests.store.test_crashes import die_in
+from tests.store.test_journal import begin, write_calls
+from tests.support.corpus import turns
+from tests.support.files import traces
+from tests.support.traffic import assistant, chat, exchange, record, system, user
+
+PROMPT, SECRET = system("You are the shop's assistant."), "My card ends in 9921, keep that quiet"
+
+
+@contextmanager
+def held_open(archive):
+    """Another program has the file open. Yields its process id."""
+    code = "import duckdb, sys; db = duckdb.connect(sys.argv[1], True); print(flush=True); sys.stdin.read()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, archive.folder.database], **pipes) as reader:
+        assert reader.stdout.readline()
+        yield reader.pid
+
+
+def talk(name, *texts, before=(PROMPT,)):
+    history, calls = list(before), []
+    for text in texts:
+        history.append(user(text))
+        reply = f"Noted for {name}: {text}" if text != "yes" else "Done."
+        calls.append(chat(list(history), reply, meta={"user": name, "conversation": f"chat-{name}"}))
+        history.append(assistant(reply))
+    return calls
+
+
+@pytest.fixture
+def shop(archive):
+    record(archive, talk("u1", SECRET, "yes") + talk("u2", "Where is my parcel?", "yes"))
+    return archive
+
+
+def users(archive):
+    return archive.query("SELECT user_id, tier, count(*) FROM calls GROUP BY ALL ORDER BY ALL").rows
+
+
+def test_forget_removes_the_bytes_and_spares_what_others_share(shop, run):
+    record(
+        shop, [chat([PROMPT, user("A call of theirs with no user, 9921")], meta={"conversation": "chat-u1"})]
+    )
+    others = [call for call in shop.calls() if call.user_id == "u2"]
+    assert traces(shop.folder.root, "9921, keep")
+
+    printed = run("forget", "--user", "u1", "--yes").stdout
+
+    assert "Erased 3 calls" in printed
+    assert "other conversation" not in printed
+    assert traces(shop.folder.root, "9921, keep") == traces(shop.folder.root, "chat-u1") == []
+    assert list(shop.calls()) == others
+    run("verify")
+
+
+def test_forget_asks_first(shop, run):
+    assert "2 calls in 1 conversation" in run("forget", "--user", "u1", input="n\n", status=1).stdout
+    assert "--yes" in run("forget", "--user", "u1", input="", status=2).stderr
+    run("forget", "--user", "nobody", "--yes", status=3)
+    run("forget", "--yes", status=2)
+    assert len(users(shop)) == 2
+    run("forget", "--conversation", "t-u1", input="y\n")
+    assert users(shop) == [("u2", "full", 2)]
+
+
+@pytest.mark.parametrize("scrub", [False, True])
+def test_forget_names_leaks_and_can_scrub_them(shop, run, scrub):
+    whole = talk("u3", "Hello there", before=[PROMPT, user(SECRET), assistant(f"Noted for u1: {SECRET}")])
+    quoted = talk("u4", "Good morning", before=[system(f"Remember: {SECRET}.")])
+    record(shop, whole + quoted)
+
+    printed = run("forget", "--user", "u1", "--yes", *(["--scrub-leaks"] if scrub else [])).stdout
+
+    assert ["chat-u3" in printed, "chat-u4" in printed, "chat-u2" in printed] == [True, True, False]
+    tier = "metadata" if scrub else "full"
+    assert users(shop) == [("u2", "full", 2), ("u3", tier, 1), ("u4", tier, 1)]
+    assert bool(traces(shop.folder.root, "9921, keep")) != scrub
+    run("verify")
+
+
+def test_forget_reaches_a_journal_that_an_open_call_keeps_alive(archive, run):
+    recorder = write_calls(archive.folder, 0)
+    still_open = begin(recorder, "still open")
+    for one in talk("u1", SECRET):
+        recorder.journal.add_call(Decoder().decode(one))
+
+    run("forget", "--user", "u1", "--yes")
+
+    assert traces(archive.folder.root, "9921, keep") == []
+    still_open.response(200, (), b"{}")
+    recorder.close()
+    archive.catch_up()
+    assert [(call.call_id, call.outcome) for call in archive.calls()] == [(still_open.call_id, "ok")]
+    assert archive.query("FROM losses").rows == []
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_forget_is_safe_to_kill(shop, run, when):
+    die_in("tapeduck.store.upkeep.rewrite", "copy_calls", when, "forget", "--user", "u1", "--yes")
+    assert "Verified 4 calls" in run("verify").stdout
+    run("forget", "--user", "u2", "--yes")
+    assert (users(shop), traces(shop.folder.root, "parcel")) == ([("u1", "full", 2)], [])
+
+
+def test_forget_names_a_reader_that_holds_the_file(shop, run):
+    with held_open(shop) as pid:
+        assert f"PID {pid}" in run("forget", "--user", "u1", "--yes", "--wait", 0.1, status=1).stderr
+        assert f"PID {pid}" in run("status").stdout
+    assert len(users(shop)) == 2
+
+
+def test_prune_erases_text_at_one_age_and_calls_at_another(archive, run):
+    now, tools = datetime.now(UTC), [{"type": "function", "function": {"name": "find"}}]
+    params = {"tools": tools, "temperature": 0.5, "stop": ["x"], "service_tier": "flex", "a/b": True}
+    meta = {"state": {"k": 1}, "assembly": {"revision": 2, "message_ids": [1], "retrieved": ["x"]}}
+    reply = assistant("Looking", ("c", "find", {"q": 1}))
+    aged = [
+        chat(
+            [PROMPT, user(f"said {days} days ago")], reply, params=params, meta=meta, at=now - timedelta(days)
+        )
+        for days in (100, 40, 20, 1)
+    ]
+    failed = exchange({}, {"error": "bad words"}, status=400, meta={"assembly": {}}, at=now - timedelta(35))
+    record(archive, [*aged, failed])
+    _, old, error, middle, new = archive.calls()
+
+    assert (
+        "Would erase 1 call, and the text of 2 more"
+        in run("prune", "--content", "30d", "--metadata", "90d", "--dry-run").stdout
+    )
+    run("prune", "--content", "30d", "--metadata", "90d")
+    assert list(archive.calls()) == [metadata_only(old), metadata_only(error), middle, new]
+    assert traces(archive.folder.root, "said 40") == traces(archive.folder.root, "said 100") == []
+
+    run("prune", "--content", "10d")
+    record(
+        archive,
+        [chat([PROMPT, user("said 40 days ago")], tier=tier, at=now) for tier in ("metadata", "full")],
+    )
+    assert [call.messages[1].text for call in archive.calls() if call.messages][2:] == [
+        "said 1 days ago",
+        None,
+        "said 40 days ago",
+    ]
+    run("verify")
+    assert "with its unit" in run("prune", "--content", "30", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("damage", "problem"),
+    [
+        ("UPDATE store.pieces SET raw = replace(raw, 'parcel', 'packet')", "request that does not match"),
+        ("UPDATE store.call_rows SET response = 'x' WHERE user_id = 'u2'", "response that does not match"),
+        ("DELETE FROM store.pieces WHERE raw LIKE '%parcel%'", "message that is missing"),
+        ("INSERT INTO store.call_rows FROM store.call_rows LIMIT 1", "more than once"),
+        ("UPDATE store.call_rows SET parent_call_id = 'gone'", "call that is missing"),
+    ],
+)
+def test_verify_finds_damage(shop, run, damage, problem):
+    with duckdb.connect(shop.folder.database) as db:
+        db.execute(damage)
+    assert problem in run("verify", status=1).stdout
+
+
+def test_status_measures_each_tier(archive, run, agent_conversations):
+    calls = [chat(*turn) for one in agent_conversations for turn in turns(one)]
+    record(archive, calls)
+
+    status = json.loads(run("status", "--format", "json").stdout)
+
+    full, metadata = status["tiers"]
+    assert (status["calls"], full["sampled_calls"]) == (len(calls), len(calls))
+    assert 0 < metadata["bytes_per_call"] < full["bytes_per_call"] < status["bytes"]["tables"] / len(calls)
+    assert full["monthly_bytes"] == pytest.approx(full["bytes_per_call"] * len(calls) * 720, rel=0.01)
