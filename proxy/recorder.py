@@ -24,9 +24,11 @@ class Owner(Protocol):
     """The call that some records belong to."""
 
     lost: bool
+    written: bool
+    """Some of it reached the journal."""
 
     def last_words(self) -> bytes:
-        """A record that closes the call, if some of it reached the journal."""
+        """A record that closes the call after a loss."""
 
 
 class Recorder:
@@ -38,7 +40,7 @@ class Recorder:
         self._mutex = threading.Lock()
         self._drainer: threading.Thread | None = None
         self._is_slow = False
-        self._unfinished: deque[bytes] = deque(maxlen=_MAX_UNFINISHED)
+        self._unfinished: deque[Owner] = deque(maxlen=_MAX_UNFINISHED)
         self._complained = False
 
     @property
@@ -86,6 +88,7 @@ class Recorder:
         except OSError as error:
             self._lose(owner, error.strerror or str(error))
         else:
+            owner.written = True
             if self._complained:
                 self._resume()
         self._is_slow = time.monotonic() - began > SLOW_APPEND_SECONDS
@@ -96,19 +99,20 @@ class Recorder:
                 return
             owner.lost = True
             self.journal.notice.lost += 1
-            self._unfinished.append(owner.last_words())
+            if owner.written or self._drainer is not None:
+                self._unfinished.append(owner)
         if not self._complained:
             self._complained = True
             log.error("Calls are not being recorded: %s.", cause)
 
     def _resume(self) -> None:
         with self._mutex:
-            endings = b"".join(self._unfinished)
+            owners = [owner for owner in self._unfinished if owner.written]
             self._unfinished.clear()
         try:
-            self.journal.append(endings)
+            self.journal.append(b"".join(owner.last_words() for owner in owners))
         except OSError:
-            self._unfinished.append(endings)
+            self._unfinished.extend(owners)
         else:
             self._complained = False
             log.warning("Recording has resumed; %d calls were lost so far.", self.journal.notice.lost)

@@ -21,7 +21,7 @@ class Tape:
     def __init__(self, recorder: Recorder, head: RequestHead, secrets: list[bytes], limit: int) -> None:
         self._started = time.time()
         self.call_id = new_id(self._started)
-        self.lost = False
+        self.lost = self.written = False
         self.is_off = self._ended = head.tier == "off"
         self._recorder, self._head, self._secrets = recorder, head, secrets
         self._key = self.call_id.encode()
@@ -29,7 +29,7 @@ class Tape:
         self._request_masker = self._response_masker = Masker(secrets, BODY_KEY_LENGTH)
         self._encoded_error: tuple[str, bytearray] | None = None
         self._size = 0
-        self._begun = self._written = self._request_is_whole = self._cut = False
+        self._begun = self._request_is_whole = self._cut = False
 
     def request(self, chunk: bytes, *, last: bool) -> None:
         """The request arrives, with all or the next part of its body."""
@@ -42,7 +42,6 @@ class Tape:
             self._begun = True
             self._head.redacted |= self._request_masker.masked
             self._append(self._pack(Kind.REQUEST, _encode(self._head), body, self._started))
-            self._written = not self.lost
         elif body:
             self._append(self._pack(Kind.REQUEST_BODY, body=body))
 
@@ -90,8 +89,6 @@ class Tape:
         )
 
     def last_words(self) -> bytes:
-        if not self._written:
-            return b""
         end = End("interrupted", self._size, "the rest of the call could not be recorded", cut=True)
         return self._pack(Kind.END, _encode(end))
 

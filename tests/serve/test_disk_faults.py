@@ -38,8 +38,9 @@ def fill(disk):
 
 def test_a_full_disk_fails_no_call_and_recording_resumes(small_disk, gateway, start, run, archive):
     proxy = start("serve", "--upstream", gateway.url)
+    wait_for(lambda: duty.read_report(archive.folder).moved_at)
     before = ask(proxy)
-    wait_for(lambda: duty.read_report(archive.folder).moved_at and archive.folder.tail_files())
+    wait_for(archive.folder.tail_files)
     fill(small_disk)
 
     for _ in range(3):

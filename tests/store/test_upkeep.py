@@ -144,10 +144,8 @@ def test_prune_erases_text_at_one_age_and_calls_at_another(archive, run):
     assert traces(archive.folder.root, "said 40") == traces(archive.folder.root, "said 100") == []
 
     run("prune", "--content", "10d")
-    record(
-        archive,
-        [chat([PROMPT, user("said 40 days ago")], tier=tier, at=now) for tier in ("metadata", "full")],
-    )
+    again = [PROMPT, user("said 40 days ago")]
+    record(archive, [chat(again, tier="metadata", at=now), chat(again, at=now + timedelta(seconds=1))])
     assert [call.messages[1].text for call in archive.calls() if call.messages][2:] == [
         "said 1 days ago",
         None,
