@@ -1,0 +1,153 @@
+"""A call as plain fields, which a fixture line and a Parquet row both hold.
+
+The format only ever gains fields; any other change takes a new `VERSION`, and the old ones still open.
+What follows from the bodies is worked out again on reading, so a file cannot contradict itself.
+"""
+
+import base64
+import math
+import re
+from datetime import UTC
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from tapeduck.store.decoder import Decoder
+from tapeduck.store.records import Call, Headers, Message
+from tapeduck.store.wire.credentials import is_credential, split_query
+from tapeduck.store.wire.jsontext import NotJSON, as_count, loads, to_column
+
+MARK = "tapeduck"
+"""The field that holds the version, and tells our own records from a log's."""
+VERSION = 1
+
+JSON_FIELDS = ("params", "window_config", "assembly", "state", "tags")
+FROM_BODIES = (
+    "reply_text",
+    "reasoning_text",
+    "refusal",
+    "params",
+    "message_count",
+    "request_sha256",
+    "response_sha256",
+    "request_bytes",
+    "response_bytes",
+    "messages",
+    "tools",
+    "reply_hashes",
+    "tool_calls",
+)
+_MESSAGE_FACTS = ("role", "kind", "hash", "chars", "media", "tool_call_ids", "answers")
+_DIGEST_SIZE = 16
+
+
+class BadRecord(ValueError):
+    """Says why a line or row is no call."""
+
+
+def to_fields(call: Call) -> dict[str, Any]:
+    return {
+        MARK: VERSION,
+        **asdict(call),
+        "started_at": call.started_at.astimezone(UTC),
+        "messages": [_message_fields(message) for message in call.messages],
+        "tools": call.tools and _message_fields(call.tools),
+        "tool_calls": [asdict(made) for made in call.tool_calls],
+    }
+
+
+def from_fields(fields: dict[str, Any], decoder: Decoder) -> Call:
+    """Checks all that the archive relies on, since a row that it cannot take would hold up the others."""
+    _check_version(fields[MARK])
+    given = {name: value for name, value in fields.items() if value is not None}
+    sent, received = _body(given.pop("request", None)), _body(given.pop("response", None))
+    if sent is not None and received is not None:
+        call = _convert({name: value for name, value in given.items() if name not in FROM_BODIES})
+        return _with_bodies(call, sent, received, decoder)
+    if given.get("tier") != "metadata":
+        raise BadRecord(f"it has no {'request' if sent is None else 'response'}")
+    call = _convert(given)
+    messages = tuple(map(_textless, call.messages))
+    return replace(call, messages=messages, tools=call.tools and _textless(call.tools))
+
+
+def _message_fields(message: Message) -> dict[str, Any]:
+    facts = {name: getattr(message, name) for name in _MESSAGE_FACTS}
+    return facts | {"digest": message.digest, "content": message.text}
+
+
+def _textless(message: Message) -> Message:
+    """The longer digest keeps it from standing in for a whole message, as in `without_text`."""
+    digest = message.digest[:_DIGEST_SIZE].ljust(_DIGEST_SIZE + 1, b"\0")
+    return Message(digest=digest, **{name: getattr(message, name) for name in _MESSAGE_FACTS})
+
+
+def _check_version(version: Any) -> None:
+    number = str(version).removesuffix(".0")  # some tools write every number as a float, or as text
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", number):
+        raise BadRecord(f"its format, {version!r:.40}, is not a version number")
+    if int(number) > VERSION:
+        raise BadRecord(f"it has format {version}, and this tapeduck reads up to {VERSION}; upgrade tapeduck")
+
+
+def _body(value: Any) -> bytes | None:
+    try:
+        match value:
+            case None | bytes():
+                return value
+            case str():
+                return value.encode()
+            case {"base64": str(text)}:
+                return base64.b64decode(text, validate=True)
+    except ValueError as error:
+        raise BadRecord(f"a body cannot be read ({error})") from None
+    raise BadRecord('a body must be a string, or {"base64": "..."}')
+
+
+def _convert(given: dict[str, Any]) -> Call:
+    try:
+        given |= {name: to_column(loads(given[name])) for name in JSON_FIELDS if name in given}
+        call = msgspec.convert(given, Call, strict=False)
+        msgspec.msgpack.encode(call)
+    except UnicodeEncodeError:
+        raise BadRecord("a field holds half of a surrogate pair") from None
+    except (msgspec.ValidationError, NotJSON, TypeError, OverflowError) as error:
+        raise BadRecord(f"a field is wrong: {str(error).replace('$.', '')}") from None
+    _check_values(call)
+    return replace(
+        call,
+        query=call.query and (split_query(call.query)[0] or None),
+        request_headers=_harmless(call.request_headers),
+        response_headers=_harmless(call.response_headers),
+    )
+
+
+def _check_values(call: Call) -> None:
+    if call.started_at.tzinfo is None or not 1970 <= call.started_at.year < 9000:
+        raise BadRecord(f"started_at, {call.started_at}, needs an offset such as Z, and a year from 1970")
+    if not call.call_id.strip() or call.tier == "off":
+        raise BadRecord("its call_id is empty, or its tier is off")
+    pieces = [*call.messages, *filter(None, [call.tools])]
+    numbers = [
+        *((name, value) for name, value in asdict(call).items() if type(value) in (int, float)),
+        ("chunk_sizes or chunk_ms", min(call.chunk_sizes + call.chunk_ms, default=0)),
+        ("chunk_sizes or chunk_ms", max(call.chunk_sizes + call.chunk_ms, default=0)),
+        *(("a message's size", size) for piece in pieces for size in (piece.chars, piece.media)),
+    ]
+    for name, value in numbers:
+        if not math.isfinite(value) or (isinstance(value, int) and as_count(value) is None):
+            raise BadRecord(f"{name}, {value}, is out of range")
+
+
+def _harmless(headers: Headers) -> Headers:
+    return tuple(pair for pair in headers if not is_credential(pair[0]))
+
+
+def _with_bodies(call: Call, sent: bytes, received: bytes, decoder: Decoder) -> Call:
+    if len(call.chunk_sizes) != len(call.chunk_ms) or sum(call.chunk_sizes) != len(received):
+        call = replace(call, chunk_sizes=(), chunk_ms=())  # the stream was edited
+    if any(note.startswith("decoding failed") for note in call.notes):
+        opaque = decoder.with_bodies(replace(call, endpoint="other"), sent, received)
+        return replace(opaque, endpoint=call.endpoint)
+    return decoder.with_bodies(call, sent, received)

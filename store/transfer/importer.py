@@ -1,0 +1,140 @@
+"""Adding calls from files to an archive, each at most once.
+
+Imports take turns by a lock, and each first has the archiver take all that earlier ones journalled.
+So a look at the archive tells which calls are new, even after an import was killed.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from tapeduck.store import duty
+from tapeduck.store.archive import Archive
+from tapeduck.store.decoder import Decoder
+from tapeduck.store.errors import TapeduckError
+from tapeduck.store.journal.writer import Journal
+from tapeduck.store.locks import FileLock
+from tapeduck.store.records import Call
+from tapeduck.store.transfer.batches import batches
+from tapeduck.store.transfer.logs import NO_TIME
+from tapeduck.store.transfer.reading import Problem, Reader
+from tapeduck.store.transfer.sources import Source
+
+log = logging.getLogger(__name__)
+
+_BATCHES_UNSETTLED = 20
+"""Bounds the journal, and the ids held in memory."""
+
+
+@dataclass
+class Summary:
+    added: int = 0
+    present: int = 0
+    """Calls that the archive had already."""
+    problems: int = 0
+    files: int = 0
+    merged_before: int = 0
+    """Shipped files that an earlier import took whole, and this one did not open."""
+    undated: int = 0
+    earliest: datetime | None = None
+    """Of the calls added."""
+
+
+def import_sources(
+    archive: Archive,
+    sources: Sequence[Source],
+    *,
+    encoding: str | None = None,
+    on_problem: Callable[[Problem], None],
+    on_progress: Callable[[float], None] = lambda done: None,
+) -> Summary:
+    """`on_progress` gets the bytes read so far."""
+    reader = Reader(Decoder(archive.pricing), encoding)
+    archive.folder.create()
+    lock = FileLock(archive.folder.run / "import.lock")
+    if not lock.acquire():
+        log.warning("Waiting for another import into %s to end.", archive.folder.root)
+        lock.acquire(float("inf"))
+    try:
+        _settle(archive)
+        with archive.journal("import") as journal:
+            summary = _Import(archive, journal, reader, on_problem, on_progress).run(sources)
+        archive.catch_up()
+        return summary
+    finally:
+        lock.release()
+
+
+class _Import:
+    def __init__(
+        self,
+        archive: Archive,
+        journal: Journal,
+        reader: Reader,
+        on_problem: Callable[[Problem], None],
+        on_progress: Callable[[float], None],
+    ) -> None:
+        self._archive, self._journal, self._reader = archive, journal, reader
+        self._on_problem, self._on_progress = on_problem, on_progress
+        self._summary = Summary()
+        self._unsettled: set[str] = set()
+        self._whole: list[str] = []
+
+    def run(self, sources: Sequence[Source]) -> Summary:
+        for number, batch in enumerate(batches(self._calls(sources)), start=1):
+            self._add(batch)
+            if number % _BATCHES_UNSETTLED == 0:
+                _settle(self._archive)
+                self._unsettled.clear()
+        for shipment in self._whole:
+            self._journal.add_row("merged_shipments", {"shipment": shipment, "merged_at": datetime.now(UTC)})
+        return self._summary
+
+    def _calls(self, sources: Sequence[Source]) -> Iterator[Call]:
+        merged = self._stored("store.all_merged_shipments", "shipment", [one.shipment for one in sources])
+        done = 0
+        for source in sources:
+            if source.shipment in merged:
+                self._summary.merged_before += 1
+            else:
+                yield from self._calls_of(source, done)
+            done += source.size
+            self._on_progress(done)
+
+    def _calls_of(self, source: Source, done: int) -> Iterator[Call]:
+        self._summary.files += 1
+        before = self._summary.problems
+        for item in self._reader.read(source):
+            self._on_progress(done + source.size * self._reader.share)
+            if isinstance(item, Problem):
+                self._summary.problems += 1
+                self._on_problem(item)
+            else:
+                yield item
+        if source.shipment and self._summary.problems == before:
+            self._whole.append(source.shipment)
+
+    def _add(self, batch: list[Call]) -> None:
+        summary = self._summary
+        stored = self._stored("calls", "call_id", [call.call_id for call in batch])
+        for call in batch:
+            if call.call_id in stored or call.call_id in self._unsettled:
+                summary.present += 1
+                continue
+            self._journal.add_call(replace(call, source="import"))
+            self._unsettled.add(call.call_id)
+            summary.added += 1
+            summary.undated += NO_TIME in call.notes
+            summary.earliest = min(call.started_at, summary.earliest or call.started_at)
+
+    def _stored(self, view: str, column: str, wanted: list[str | None]) -> set[str]:
+        sql = f"SELECT {column} FROM {view} WHERE {column} IN (SELECT unnest(?::VARCHAR[]))"
+        return {row[0] for row in self._archive.query(sql, [wanted]).rows}
+
+
+def _settle(archive: Archive) -> None:
+    if lag := duty.catch_up(archive.folder, archive.settings, archive.analyst):
+        raise TapeduckError(f"Cannot tell which calls are new: {lag}. Run the import again later.")

@@ -1,0 +1,320 @@
+"""Calls from the logs that apps write themselves.
+
+An id follows from what a line says, not from how it is spelled or where it stands, so a log that was
+saved again, split or appended to gives the same ids. Nothing in a line ever names an upstream.
+"""
+
+import re
+from collections import Counter
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from hashlib import blake2b
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tapeduck.store.decoder import Decoder
+from tapeduck.store.ids import new_id
+from tapeduck.store.records import Call, Exchange
+from tapeduck.store.transfer.fields import BadRecord
+from tapeduck.store.transfer.times import read_time
+from tapeduck.store.wire import sse
+from tapeduck.store.wire.credentials import is_credential, mask_fields
+from tapeduck.store.wire.jsontext import (
+    NotJSON,
+    as_count,
+    as_object,
+    canonical,
+    clean,
+    dumps,
+    loads,
+    to_column,
+)
+
+_ALIASES = {
+    "ts": ("timestamp", "time", "created_at", "started_at"),
+    "session_id": ("conversation_id", "thread_id", "session", "chat_id"),
+    "response": ("completion", "reply", "output"),
+    "user_id": ("user",),
+    "code_version": ("git_commit", "commit"),
+    "window_config": ("window",),
+    "duration_ms": ("latency_ms",),
+    "status": ("status_code",),
+}
+_REQUEST_FIELDS = (
+    *("model", "instructions", "messages", "input", "tools", "tool_choice", "parallel_tool_calls"),
+    *("functions", "function_call", "temperature", "top_p", "max_tokens", "max_completion_tokens"),
+    *("max_output_tokens", "stop", "seed", "n", "presence_penalty", "frequency_penalty", "logit_bias"),
+    *("response_format", "reasoning_effort", "previous_response_id"),
+)
+_AS_HEADERS = {
+    "session_id": "Conversation",
+    "user_id": "User",
+    "code_version": "Code-Version",
+    "window_config": "Window",
+    "state": "State",
+    "purpose": "Purpose",
+}
+_OWN_FIELDS = ("request", "turn_id", "tags", "assembly", "usage", "finish_reason", "error")
+_IDS = ("session_id", "turn_id", "user_id")
+_NUMBERS = (
+    *("status", "duration_ms", "usage", "temperature", "top_p", "seed", "n"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "presence_penalty", "frequency_penalty"),
+)
+_DECIMAL = re.compile(r"-?[0-9]{1,15}(\.[0-9]+)?")
+_NOT_LETTERS = re.compile(r"[^a-z]")
+_KNOWN = {name.replace("_", ""): name for name in (*_REQUEST_FIELDS, *_AS_HEADERS, *_OWN_FIELDS, *_ALIASES)}
+_OTHER_NAMES = {alias.replace("_", ""): name for name, aliases in _ALIASES.items() for alias in aliases}
+_WHOLE_RESPONSE = frozenset({"choices", "output", "data", "error"})
+
+NO_TIME = "the log gives no time, so started_at is that of the import"
+_BUILT = "the log holds only the reply, so the response body was built around it"
+
+
+class _Line(Struct, frozen=True):
+    known: dict[str, Any]
+    others: dict[str, Any]
+    at: datetime | None
+    digest: bytes
+
+
+class LogReader:
+    """Reads the lines of one file, in order. Two equal lines in it are two calls."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._seen: Counter[bytes] = Counter()
+        self._clock = datetime.now(UTC)
+
+    def calls(self, value: dict[str, Any]) -> list[Call]:
+        known, others = _sort_fields(value)
+        request = _request(known)
+        at = _time(known)
+        digest = _digest(known, request, at)
+        self._seen[digest] += 1
+        line = _Line(known, others, at, digest + b"%d" % self._seen[digest])
+        if _is_conversation(known, request):
+            return self._conversation(line, request)
+        return [self._call(line, request, known.get("response"))]
+
+    def _conversation(self, line: _Line, request: dict[str, Any]) -> list[Call]:
+        messages = request["messages"]
+        replies = [at for at, message in enumerate(messages) if at and message["role"] == "assistant"]
+        if not replies:
+            raise BadRecord("it has no response, and no assistant message that answers another")
+        name = line.others.get("id")  # a bare number would join the conversations of different files
+        name = name if isinstance(name, str) and not name.isdigit() else _call_id(None, line.digest, 0)
+        whole = ("usage", "duration_ms", "finish_reason", "error", "status")  # these are of no one call
+        known = {"session_id": name} | {k: v for k, v in line.known.items() if k not in whole}
+        last = {name: line.known[name] for name in whole if name in line.known}
+        if unanswered := messages[replies[-1] + 1 :]:
+            last["unanswered"] = unanswered
+        return [
+            self._call(
+                replace(line, known=known, others=line.others | (last if at == replies[-1] else {})),
+                request | {"messages": messages[:at]},
+                messages[at],
+            )
+            for at in replies
+        ]
+
+    def _call(self, line: _Line, request: dict[str, Any], reply: Any) -> Call:
+        known = line.known
+        response, is_built = _response(reply, known)
+        self._clock += timedelta(microseconds=1)
+        history = request.get("messages", request.get("input"))
+        path = _path(request, response)
+        exchange = Exchange(
+            call_id=_call_id(line.at, line.digest, len(history) if isinstance(history, list) else 1),
+            started_at=(line.at or self._clock).astimezone(UTC),
+            path=path,
+            request_headers=_headers(line),
+            request=dumps(request),
+            status=known.get("status") or (200 if reply is not None else None),
+            response_headers=_media(response),
+            chunks=(response,),
+            duration_ms=known.get("duration_ms"),
+            ending="complete" if response else "interrupted",
+            error=None if response else "the log holds no response",
+            source="import",
+            notes=(*([] if line.at else [NO_TIME]), *([_BUILT] if is_built else [])),
+        )
+        return replace(self._decoder.decode(exchange), request_headers=())
+
+
+def _sort_fields(value: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields that we know, however they are spelled, and the others."""
+    known: dict[str, Any] = {}
+    others = dict(value)
+    for names in (_KNOWN, _OTHER_NAMES):
+        for key in list(others):
+            name = names.get(_NOT_LETTERS.sub("", key.lower()) if key.isascii() else key)
+            if name is not None and name not in known and not any(map(str.isdigit, key)):
+                known[name] = others.pop(key)
+    known = {name: field for name, field in known.items() if field is not None or name == "response"}
+    known |= {name: _number(known[name]) for name in _NUMBERS if name in known}
+    known |= {name: _whole(known[name]) for name in _IDS if name in known}
+    others |= {name: known.pop(name) for name in list(known) if not _is_usable(name, known)}
+    return known, _without_credentials(others)
+
+
+def _number(value: Any) -> Any:
+    """Also from text, as a spreadsheet or a logger's formatting leaves it."""
+    if isinstance(value, dict):
+        return {name: _number(item) for name, item in value.items()}
+    return _whole(float(value) if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()) else value)
+
+
+def _whole(value: Any) -> Any:
+    """With 1 for each 1.0, which JSON tools turn into each other."""
+    if isinstance(value, dict):
+        return {name: _whole(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_whole, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _is_usable(name: str, known: dict[str, Any]) -> bool:
+    value = known[name]
+    match name:
+        case "status":
+            return type(value) is int and 200 <= value < 600
+        case "duration_ms":
+            return as_count(value) is not None
+        case "input" | "instructions":
+            return "messages" not in known
+        case "assembly" | "state" | "window_config" | "usage":
+            return isinstance(value, dict)
+    return True
+
+
+def _digest(known: dict[str, Any], request: dict[str, Any], at: datetime | None) -> bytes:
+    """Ids are made of this. Change it, and every log that was imported before would be added again."""
+    asked = {name: value if name == "messages" else _whole(value) for name, value in request.items()}
+    ids = [str(known.get(name)) for name in _IDS]
+    return blake2b(canonical([asked, _whole(known.get("response")), ids, _instant(at).hex()])).digest()[:16]
+
+
+def _without_credentials(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _without_credentials(value) if isinstance(value, dict) else value
+        for name, value in fields.items()
+        if not (isinstance(value, str) and is_credential(name))
+    }
+
+
+def _request(known: dict[str, Any]) -> dict[str, Any]:
+    request = {name: known[name] for name in _REQUEST_FIELDS if name in known}
+    request |= as_object(_unquoted(known.get("request")))
+    request |= {name: _unquoted(request[name]) for name in ("messages", "tools") if name in request}
+    # What an app passes to the SDK or to LiteLLM, and they do not send.
+    client = ("api_key", "api_base", "base_url", "extra_headers", "headers", "timeout")
+    request = {name: value for name, value in request.items() if name not in client}
+    if "messages" not in request:
+        if "input" in request or "prompt" in request:
+            return request
+        raise BadRecord("it has no messages")
+    if not (isinstance(request["messages"], list) and request["messages"]):
+        raise BadRecord("its messages are not a list, or an empty one")
+    for position, message in enumerate(request["messages"]):
+        if not isinstance(as_object(message).get("role"), str):
+            raise BadRecord(f"messages[{position}] is not an object with a role")
+    return request
+
+
+def _unquoted(value: Any) -> Any:
+    """Apps often log JSON inside a string."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        with suppress(NotJSON):
+            return loads(value)
+    return value
+
+
+def _time(known: dict[str, Any]) -> datetime | None:
+    if known.get("ts", "") != "":
+        return read_time(known["ts"])
+    response = as_object(known.get("response"))
+    with suppress(BadRecord):
+        return read_time(response.get("created") or response.get("created_at"))
+    return None
+
+
+def _instant(at: datetime | None) -> float:
+    """The same in every time zone, even for a local time."""
+    return 0.0 if at is None else at.replace(tzinfo=at.tzinfo or UTC).timestamp()
+
+
+def _call_id(at: datetime | None, digest: bytes, length: int) -> str:
+    """Calls logged in the same second sort by the length of their history."""
+    entropy = blake2b(digest + b"/%d" % length, digest_size=12).digest()
+    if at is None:
+        return new_id(int.from_bytes(entropy[8:]) / 4096, entropy)
+    return new_id(_instant(at), min(length, 0xFFF).to_bytes(2) + entropy)
+
+
+def _is_conversation(known: dict[str, Any], request: dict[str, Any]) -> bool:
+    if "response" in known or "error" in known or "messages" not in request:
+        return False
+    return request["messages"][-1]["role"] == "assistant" or not ({"ts", "turn_id"} & known.keys())
+
+
+def _response(reply: Any, known: dict[str, Any]) -> tuple[bytes, bool]:
+    """The response body, and whether we had to build it."""
+    if reply is None:
+        error = known.get("error")
+        return (dumps({"error": error}), True) if error else (b"", False)
+    if isinstance(reply, str):
+        value = as_object(_unquoted(reply))
+        # A reply may itself be JSON, so only these marks make it a response.
+        is_raw = "request" in known and isinstance(known["request"], str)
+        if is_raw or (_WHOLE_RESPONSE & value.keys() and {"object", "usage"} & value.keys()):
+            return clean(reply).encode(), False
+        reply = {"content": reply}
+    if not isinstance(reply, dict) or not reply.keys() & {
+        *_WHOLE_RESPONSE,
+        "content",
+        "tool_calls",
+        "message",
+    }:
+        raise BadRecord("its response is not text, a message or a whole completion")
+    if _WHOLE_RESPONSE & reply.keys() and "role" not in reply:
+        return dumps(reply), False
+    choice = reply if isinstance(reply.get("message"), dict) else {"message": {"role": "assistant"} | reply}
+    choice = {"index": 0, "finish_reason": known.get("finish_reason")} | choice
+    usage = {"usage": known["usage"]} if "usage" in known else {}
+    return dumps({"object": "chat.completion", "choices": [choice], **usage}), True
+
+
+def _path(request: dict[str, Any], response: bytes) -> str:
+    if "messages" in request:
+        return "/v1/chat/completions"
+    if "input" not in request:
+        return "/v1/completions"
+    value = as_object(_unquoted(response.decode()))
+    if "choices" in value:
+        raise BadRecord("it has an input and no messages, so its response must be a whole Responses object")
+    return "/v1/embeddings" if "data" in value else "/v1/responses"
+
+
+def _media(response: bytes) -> tuple[tuple[str, str], ...]:
+    media = "text/event-stream" if sse.is_stream(response, None) else "application/json"
+    return (("Content-Type", media),) if response else ()
+
+
+def _headers(line: _Line) -> tuple[tuple[str, str], ...]:
+    """The line's metadata, in the form in which the decoder reads it."""
+    known = line.known
+    values = {header: known[name] for name, header in _AS_HEADERS.items() if name in known}
+    tags = known.get("tags", {})
+    if not isinstance(tags, dict):
+        tags = dict.fromkeys(map(str, tags if isinstance(tags, list) else [tags]), True)
+    values["Tags"] = tags | ({"turn_id": known["turn_id"]} if "turn_id" in known else {})
+    # Not in `state`, where a key that comes and goes would be a finding.
+    logged = {"logged": loads(mask_fields(to_column(line.others).encode()))} if line.others else {}
+    values["Assembly"] = known.get("assembly", {}) | logged
+    return tuple(
+        (f"X-Tapeduck-{name}", clean(value) if isinstance(value, str) else to_column(value))
+        for name, value in values.items()
+        if value != {}
+    )
