@@ -1,0 +1,1 @@
+"""Answering an app from recordings, with no model."""

@@ -1,0 +1,177 @@
+"""What goes on the wire for a recording, a scripted reply or a fault."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+from tapeduck.proxy.errors import ProxyError
+from tapeduck.proxy.playback.streams import as_stream
+from tapeduck.store.decoder import STILL_ENCODED
+from tapeduck.store.records import Call, Headers, header
+from tapeduck.store.wire import sse
+from tapeduck.store.wire.jsontext import NotJSON, as_object, as_objects, dumps, loads
+from tapeduck.store.wire.reply import read_reply
+
+Scripted = str | Mapping[str, Any] | Call
+"""A reply's text, an assistant message, a whole response, or a recording."""
+
+_FRAMING = ("content-length", "transfer-encoding", "connection", "content-encoding", "x-tapeduck-call-id")
+_JSON, _EVENTS = "application/json", "text/event-stream"
+_STREAMABLE = ("chat", "responses", "completions")
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int | None
+    """None if the connection is to be dropped with no answer."""
+    headers: Headers = ()
+    chunks: tuple[bytes, ...] = ()
+    chunk_ms: tuple[float, ...] = ()
+    """When each chunk is due, if that is known."""
+    streamed: bool = False
+    broken: bool = False
+    """The connection is dropped after the chunks."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An HTTP error with this `status`, or else a response cut off after this many `events`, or half way."""
+
+    status: int | None = None
+    events: int | None = None
+    retry_after: float = 0.001
+
+
+def recorded(recording: Call, sent: Call) -> Answer:
+    """The recorded bytes, unless one call asked for a stream and the other did not."""
+    body = recording.response or b""
+    is_encoded = any(
+        note.endswith(STILL_ENCODED) and not note.startswith("the request") for note in recording.notes
+    )
+    kept = [
+        (name, value)
+        for name, value in recording.response_headers
+        if (name.lower() not in _FRAMING or (is_encoded and name.lower() == "content-encoding"))
+        and _is_sendable(name, value)
+    ]
+    cuts = [0, *accumulate(recording.chunk_sizes or [len(body)])]
+    answer = Answer(
+        recording.status,
+        tuple(kept),
+        tuple(body[start:end] for start, end in pairwise(cuts)),
+        recording.chunk_ms or (recording.duration_ms or 0.0,),
+        streamed=sse.is_stream(body, header(recording.response_headers, "content-type")),
+        broken=_broke(recording),
+    )
+    return (
+        answer if is_encoded or _wants_stream(recording) == _wants_stream(sent) else _reshaped(answer, sent)
+    )
+
+
+def scripted(reply: Scripted, sent: Call, number: int) -> Answer:
+    if isinstance(reply, Call):
+        return recorded(reply, sent)
+    value = {"content": reply} if isinstance(reply, str) else dict(reply)
+    if not value.keys() & {"choices", "output", "data"}:
+        value = _response(value, sent, number)
+    return _reshaped(Answer(200, (("Content-Type", _JSON),), (dumps(value),)), sent)
+
+
+def refusal(error: ProxyError, headers: Headers = (("x-should-retry", "false"),)) -> Answer:
+    return Answer(error.status, (("Content-Type", _JSON), *headers), (error.body,))
+
+
+def injected(status: int, retry_after: float) -> Answer:
+    code = "rate_limit_exceeded" if status == 429 else "injected_fault"
+    wait = (("retry-after-ms", f"{retry_after * 1000:.0f}"), ("retry-after", f"{retry_after:.0f}"))
+    return refusal(ProxyError(status, code, f"playback was asked to answer this call with {status}"), wait)
+
+
+def cut_short(answer: Answer, events: int | None) -> Answer:
+    """Never holds the event that ends the stream."""
+    body = b"".join(answer.chunks)
+    keep = len(body) // 2
+    if answer.streamed:
+        ends = [0, *(event.end for event in sse.events(body))][:-1] or [0]
+        keep = ends[min(len(ends) // 2 if events is None else events, len(ends) - 1)]
+    kept = body[:keep] + (b"\n\n" if answer.streamed and keep else b"")
+    return replace(answer, chunks=(kept,), chunk_ms=(), broken=True)
+
+
+def _is_sendable(name: str, value: str) -> bool:
+    return name.isascii() and name.replace("-", "_").isidentifier() and value.replace("\t", "").isprintable()
+
+
+def _broke(call: Call) -> bool:
+    """A stream that merely lacked its final event was closed properly, and is played so."""
+    ended_early = call.outcome in ("truncated", "cancelled", "interrupted")
+    return ended_early and "before its final event" not in (call.error or "")
+
+
+def _wants_stream(call: Call) -> bool:
+    return _params(call).get("stream") is True
+
+
+def _params(call: Call) -> dict[str, Any]:
+    return as_object(loads(call.params)) if call.params else {}
+
+
+def _reshaped(answer: Answer, sent: Call) -> Answer:
+    if sent.endpoint not in _STREAMABLE or answer.status != 200 or answer.streamed == _wants_stream(sent):
+        return answer
+    body = b"".join(answer.chunks)
+    if answer.streamed:
+        chunks = [dumps(read_reply(sent.endpoint, body, 200, _EVENTS).value)]
+    else:
+        try:
+            value = as_object(loads(body))
+        except NotJSON:
+            return answer
+        with_usage = bool(as_object(_params(sent).get("stream_options")).get("include_usage"))
+        is_error = value.get("error") and sent.endpoint != "responses"
+        chunks = (
+            [sse.frame(dumps(value))] if is_error else as_stream(sent.endpoint, value, with_usage=with_usage)
+        )
+    others = [pair for pair in answer.headers if pair[0].lower() != "content-type"]
+    last = max(answer.chunk_ms, default=0.0)
+    return replace(
+        answer,
+        headers=(("Content-Type", _JSON if answer.streamed else _EVENTS), *others),
+        chunks=tuple(chunks),
+        chunk_ms=tuple(last * (index + 1) / len(chunks) for index in range(len(chunks))),
+        streamed=not answer.streamed,
+    )
+
+
+def _response(message: dict[str, Any], sent: Call, number: int) -> dict[str, Any]:
+    """A whole response around an assistant message, for the API that was called."""
+    calls = [
+        _tool_call(call, f"call_{number}_{at}")
+        for at, call in enumerate(as_objects(message.get("tool_calls")))
+    ]
+    head = {"id": f"scripted-{number}", "model": sent.model}
+    text = message.get("content")
+    if sent.endpoint == "responses":
+        part: dict[str, Any] = {"type": "output_text", "text": text, "annotations": []}
+        said = {"type": "message", "id": f"msg_{number}", "role": "assistant", "content": [part]}
+        items = [said] if text is not None else []
+        items += [
+            {"type": "function_call", "id": c["id"], "call_id": c["id"], **c["function"]} for c in calls
+        ]
+        output = [item | {"status": "completed"} for item in items]
+        return head | {"object": "response", "created_at": 0, "status": "completed", "output": output}
+    choice = {"index": 0, "finish_reason": "tool_calls" if calls else "stop"}
+    if sent.endpoint == "completions":
+        return head | {"object": "text_completion", "created": 0, "choices": [choice | {"text": text}]}
+    whole = {"role": "assistant", "content": None} | message | ({"tool_calls": calls} if calls else {})
+    return head | {"object": "chat.completion", "created": 0, "choices": [choice | {"message": whole}]}
+
+
+def _tool_call(call: dict[str, Any], call_id: str) -> dict[str, Any]:
+    """From OpenAI's form, or from just a name and arguments."""
+    function = call.get("function", call)
+    arguments = function.get("arguments", {})
+    text = arguments if isinstance(arguments, str) else dumps(arguments).decode()
+    made = {"name": function.get("name"), "arguments": text}
+    return {"id": call.get("id", call_id), "type": "function", "function": made}

@@ -1,0 +1,52 @@
+"""The playback server."""
+
+import re
+import socket
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from tapeduck.proxy.errors import ProxyError
+from tapeduck.proxy.headers import MAX_HEADER_SIZE, MAX_HEADERS
+from tapeduck.proxy.playback.player import Player
+from tapeduck.proxy.routing import is_loopback
+from tapeduck.proxy.server import OWN_PREFIX
+
+_PORT = re.compile(r":\d+$")
+
+
+@asynccontextmanager
+async def running_playback(
+    listener: socket.socket, player: Player, allowed_hosts: Collection[str] = ()
+) -> AsyncIterator[None]:
+    is_private = is_loopback(listener.getsockname()[0])
+
+    async def handle(request: web.BaseRequest) -> web.StreamResponse:
+        # A miss quotes a recording, and a web page could read it by rebinding its name to loopback.
+        host = _PORT.sub("", request.host)
+        if is_private and not (is_loopback(host.strip("[]")) or host in allowed_hosts):
+            return ProxyError(
+                403, "foreign_origin", "playback refuses a foreign Host; see allowed_hosts"
+            ).response()
+        if request.path == f"{OWN_PREFIX}health":
+            playable = player.deck.playable
+            unused = [recording.number for recording in playable if not recording.uses]
+            return web.json_response({"status": "ok", "recordings": len(playable), "unused": unused})
+        return await player.handle(request)
+
+    server = web.Server(
+        handle,
+        auto_decompress=False,
+        access_log=None,
+        max_line_size=MAX_HEADER_SIZE,
+        max_field_size=MAX_HEADER_SIZE,
+        max_headers=MAX_HEADERS,
+    )
+    runner = web.ServerRunner(server, shutdown_timeout=0.05)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener).start()
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,144 @@
+"""The `playback` fixture. pytest loads this module in every suite, so it imports nothing until it is used."""
+
+import os
+import re
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from tapeduck.testing import Playback
+
+_MARKER = "tapeduck(fixture, ignore=(), mask=(), reuse=False, pace=False): what the playback fixture plays"
+_OPTIONS = ("ignore", "mask", "reuse", "pace")
+_RECORD_IT = "To record it, run pytest with --tapeduck-record --tapeduck-upstream URL."
+_IN_USE = "_tapeduck_playback"
+_PASSED = "_tapeduck_passed"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("tapeduck")
+    group.addoption(
+        "--tapeduck-record",
+        action="store_true",
+        help="Record the fixtures of the selected tests afresh, against a real upstream.",
+    )
+    group.addoption(
+        "--tapeduck-upstream",
+        metavar="URL",
+        help="The base URL to record against. Default: TAPEDUCK_UPSTREAM.",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", _MARKER)
+    if config.getoption("tapeduck_record"):
+        from tapeduck.store.settings import check_url
+
+        upstream = config.getoption("tapeduck_upstream") or os.environ.get("TAPEDUCK_UPSTREAM")
+        if not upstream:
+            raise pytest.UsageError("--tapeduck-record needs --tapeduck-upstream URL, or TAPEDUCK_UPSTREAM.")
+        try:
+            config.option.tapeduck_upstream = check_url(upstream)
+        except ValueError as error:
+            raise pytest.UsageError(f"--tapeduck-upstream: {error}") from None
+
+
+# The older kind of wrapper, since a suite on pytest 7 must be able to load this module too.
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
+    """A miss is the test's failure: it is likelier the cause of another error than its effect."""
+    outcome = yield
+    if (in_use := getattr(item, _IN_USE, None)) is None:
+        return
+    playback, advice = in_use
+    try:
+        playback.assert_no_misses()
+    except AssertionError as miss:
+        own = outcome.exception
+        if own is None or isinstance(own, Exception | pytest.fail.Exception):
+            after = f"\n\nThe test then raised {type(own).__name__}." if own else ""
+            failure = pytest.fail.Exception(f"{miss}\n\n{advice}{after}", pytrace=miss.__cause__ is not None)
+            failure.__cause__ = miss.__cause__
+            outcome.force_exception(failure)
+    setattr(item, _PASSED, outcome.exception is None)
+
+
+@pytest.fixture
+def playback(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator["Playback"]:
+    """A server that plays the file which `@pytest.mark.tapeduck` names. Point the app at its `base_url`."""
+    from tapeduck.store.errors import TapeduckError
+    from tapeduck.testing import Playback
+
+    __tracebackhide__ = True
+    path, is_named, options = _read_marker(request)
+    with ExitStack() as running:
+        try:
+            if request.config.getoption("tapeduck_record"):
+                server = running.enter_context(_recording(request, path, options))
+            elif is_named and not path.exists():
+                raise TapeduckError(f"There is no fixture {path}. {_RECORD_IT}")
+            else:
+                server = running.enter_context(Playback(path if path.exists() else (), **options))
+        except TapeduckError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        # An app that takes these from its environment can then reach no real model.
+        monkeypatch.setenv("OPENAI_BASE_URL", server.base_url)
+        monkeypatch.setenv("OPENAI_API_BASE", server.base_url)
+        monkeypatch.setenv("OPENAI_API_KEY", server.api_key)
+        found = f"The fixture is {path}." if path.exists() else f"There is no fixture {path}."
+        setattr(request.node, _IN_USE, (server, f"{found} {_RECORD_IT}"))
+        yield server
+
+
+def _read_marker(request: pytest.FixtureRequest) -> tuple[Path, bool, dict[str, Any]]:
+    """The fixture's path, whether the test names it, and the options. A nearer marker wins."""
+    given: dict[str, Any] = {}
+    for marker in reversed(list(request.node.iter_markers("tapeduck"))):
+        given |= marker.kwargs | ({"fixture": marker.args[0]} if marker.args else {})
+        if len(marker.args) > 1 or marker.kwargs.keys() - {"fixture", *_OPTIONS}:
+            pytest.fail(f"The marker is {_MARKER.partition(':')[0]}.", pytrace=False)
+    named = given.pop("fixture", None)
+    return request.path.parent / (named or _own_file(request)), named is not None, given
+
+
+def _own_file(request: pytest.FixtureRequest) -> Path:
+    """A name that had to be changed gets a checksum, so that no two tests share a file by chance."""
+    from zlib import crc32
+
+    test = f"{request.cls.__qualname__}.{request.node.name}" if request.cls else request.node.name
+    name = re.sub(r"[^\w.\[\]-]+", "_", test)[:120]
+    suffix = "" if name == test else f"-{crc32(test.encode()):08x}"
+    return Path("fixtures", request.path.stem, f"{name}{suffix}.jsonl")
+
+
+@contextmanager
+def _recording(request: pytest.FixtureRequest, path: Path, options: dict[str, Any]) -> Iterator["Playback"]:
+    """The first test of a run to record a file replaces it. Others that share it wait, and add to it."""
+    from hashlib import sha256
+
+    from tapeduck.store.errors import TapeduckError
+    from tapeduck.store.locks import FileLock
+    from tapeduck.store.transfer.exporter import export_calls, format_of
+    from tapeduck.store.transfer.reading import read_calls
+    from tapeduck.testing import Playback
+
+    run: Path = request.getfixturevalue("tmp_path_factory").getbasetemp()
+    run = run.parent if hasattr(request.config, "workerinput") else run
+    renewed = run / f"tapeduck-{sha256(bytes(path.resolve())).hexdigest()[:16]}"
+    with FileLock(renewed.with_suffix(".lock")).attempt(float("inf")):
+        kept = read_calls(path) if renewed.exists() else []
+        with Playback(kept, upstream=request.config.getoption("tapeduck_upstream"), **options) as server:
+            if path.exists() and not kept:
+                with suppress(TapeduckError):  # a broken file is a reason to record it again
+                    server.recordings = read_calls(path)  # for a test that scripts its replies from them
+            yield server
+        if server.recorded and getattr(request.node, _PASSED, False):
+            new = sorted(server.recorded, key=lambda call: call.started_at)
+            export_calls(path, format_of(path), [*kept, *new])
+            renewed.touch()
+        elif server.recorded:
+            request.node.warn(pytest.PytestWarning(f"The test did not pass, so {path} was not written."))

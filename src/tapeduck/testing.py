@@ -1,0 +1,227 @@
+"""Playback for tests: a server in a thread of its own, so sync and async code can both call it."""
+
+import asyncio
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import AsyncExitStack
+from operator import attrgetter
+from typing import Any, Self
+
+from rapidfuzz.distance import Prefix
+
+from tapeduck.proxy.playback.answers import Fault, Scripted
+from tapeduck.proxy.playback.deck import Deck, Miss
+from tapeduck.proxy.playback.gates import Barrier
+from tapeduck.proxy.playback.live import going_live
+from tapeduck.proxy.playback.matching import Matcher
+from tapeduck.proxy.playback.player import Listener, Player
+from tapeduck.proxy.playback.server import running_playback
+from tapeduck.proxy.routing import Router
+from tapeduck.proxy.server import listen, url_of
+from tapeduck.proxy.settings import ProxySettings
+from tapeduck.replay.diagnose.findings import Finding
+from tapeduck.replay.diagnose.offline import check_calls
+from tapeduck.store.decoder import Decoder
+from tapeduck.store.records import Call, Exchange
+from tapeduck.store.settings import check_url
+from tapeduck.store.terminal import printable
+from tapeduck.store.transfer.reading import read_calls
+from tapeduck.store.wire.jsontext import loads
+
+PLACEHOLDER_KEY = "tapeduck-playback"
+
+
+class _Notes(Listener):
+    def __init__(self) -> None:
+        self.exchanges: list[Exchange] = []
+        self.misses: list[Miss] = []
+        self.new: list[Call] = []
+        self.errors: list[Exception] = []
+
+    def answered(self, exchange: Exchange, source: str) -> None:
+        self.exchanges.append(exchange)
+
+    def missed(self, miss: Miss) -> None:
+        self.misses.append(miss)
+
+    def recorded(self, call: Call) -> None:
+        self.new.append(call)
+
+    def failed(self, error: Exception) -> None:
+        self.errors.append(error)
+
+
+class Playback:
+    """An OpenAI-compatible server on loopback, for the length of a `with` block.
+
+    It plays a fixture file, or some calls. A miss raises AssertionError when the block ends, even if
+    the app swallowed its error. Only with an `upstream` does a miss go live, and into `recorded`.
+    """
+
+    def __init__(
+        self,
+        fixture: str | os.PathLike[str] | Iterable[Call] = (),
+        *,
+        ignore: str | Iterable[str] = (),
+        mask: str | Iterable[str] = (),
+        reuse: bool = False,
+        pace: bool = False,
+        upstream: str | None = None,
+    ) -> None:
+        self.recordings = read_calls(fixture) if isinstance(fixture, str | os.PathLike) else list(fixture)
+        self.api_key = (upstream and os.environ.get("OPENAI_API_KEY")) or PLACEHOLDER_KEY
+        """OPENAI_API_KEY while recording, and else a placeholder."""
+        self._upstream = upstream and check_url(upstream)
+        self._notes = _Notes()
+        deck = Deck(self.recordings, Matcher(_several(ignore), _several(mask)), reuse=reuse)
+        self._player = Player(deck, self._notes, pace=pace)
+        self._player.script = self._next_reply
+        self._replies: deque[Scripted] = deque()
+        self._responder: Callable[[Any], Scripted | None] | None = None
+        self._url: Future[str] = Future()
+        self._stop: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, name="tapeduck-playback", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        self._url.result()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        __tracebackhide__ = True
+        self._stop.set_result(None)
+        self._thread.join()
+        if kind is None:
+            self.assert_no_misses()
+
+    @property
+    def base_url(self) -> str:
+        if not self._url.done():
+            raise RuntimeError("a Playback serves only inside a `with` block")
+        return f"{self._url.result()}/v1"
+
+    @property
+    def calls(self) -> list[Call]:
+        """The calls that have been answered, in the order in which the app sent them."""
+        decoder = Decoder()
+        return [decoder.decode(one) for one in sorted(self._notes.exchanges, key=attrgetter("started_at"))]
+
+    @property
+    def requests(self) -> list[Any]:
+        """The JSON body of each of `calls`, or its bytes if it has none."""
+        return [_body(call) for call in self.calls]
+
+    @property
+    def misses(self) -> list[Miss]:
+        """A test that expects a miss clears this list."""
+        return self._notes.misses
+
+    @property
+    def unused(self) -> list[Call]:
+        return [recording.call for recording in self._player.deck.playable if not recording.uses]
+
+    @property
+    def recorded(self) -> list[Call]:
+        """The calls that went to the upstream."""
+        return list(self._notes.new)
+
+    def script(self, *replies: Scripted) -> None:
+        """Answers the next calls with these, whatever they ask: texts, messages, responses or recordings."""
+        for reply in replies:
+            if not isinstance(reply, str | dict | Call):
+                raise TypeError(f"a scripted reply is a str, a dict or a Call, not {type(reply).__name__}")
+        self._replies += replies
+
+    def answer_with(self, responder: Callable[[Any], Scripted | None]) -> None:
+        """Answers from a function of the request's JSON. Where it returns None, the recordings answer."""
+        self._responder = responder
+
+    def hold(self, count: int) -> Barrier:
+        """Holds the answers to the next `count` calls until the test releases them."""
+        barrier = Barrier(count)
+        self._player.gates.append(barrier)
+        return barrier
+
+    def fail_next(self, status: int = 429, *, times: int = 1, retry_after: float = 0.001) -> None:
+        """The SDK tries a 429 or 5xx three times, so `times=3` is what reaches an app's own handler."""
+        if not 400 <= status < 600:
+            raise ValueError(f"{status} is not an error status")
+        self._player.next_faults += [Fault(status, retry_after=retry_after)] * times
+
+    def cut_next(self, after: int | None = None) -> None:
+        """Drops the connection of the next call after this many events, or half way."""
+        self._player.next_faults.append(Fault(events=after))
+
+    def assert_no_misses(self) -> None:
+        """Raises once for each miss, and for what a function given to `answer_with` raised."""
+        __tracebackhide__ = True
+        misses, errors = self._notes.misses[:], self._notes.errors[:]
+        del self._notes.misses[: len(misses)], self._notes.errors[: len(errors)]
+        texts = [*map(str, misses), *(f"Playback failed: {error!r}" for error in errors)]
+        if texts:
+            raise AssertionError(printable("\n\n".join(texts))) from next(iter(errors), None)
+
+    def findings(self) -> list[Finding]:
+        """What the history checks find in `calls`."""
+        return check_calls(self.calls)
+
+    def assert_no_findings(self, *, allow: str | Iterable[str] = ()) -> None:
+        """No error or warning, but of the kinds in `allow`. It also fails if there was no call to check."""
+        __tracebackhide__ = True
+        places = {call.call_id: place for place, call in enumerate(self.calls)}
+        if not places:
+            raise AssertionError("The app made no call, so there is no history to check.")
+        allowed = set(_several(allow))
+        found = [one for one in self.findings() if one.severity != "info" and one.kind not in allowed]
+        if found:
+            lines = (f"calls[{places[one.call_id]}] {one.kind}: {one.detail}" for one in found)
+            raise AssertionError(printable("\n".join(lines)))
+
+    def assert_identical(self, first: Call | int, second: Call | int) -> None:
+        """Two requests have the same bytes. A number is a place in `calls`."""
+        __tracebackhide__ = True
+        one, other = ((self.calls[c] if isinstance(c, int) else c).request for c in (first, second))
+        if one is None or other is None:
+            raise AssertionError("A call in the metadata tier has no request to compare.")
+        if one != other:
+            at = Prefix.similarity(one, other)
+            around = slice(max(0, at - 60), at + 100)
+            raise AssertionError(f"The requests part at byte {at}:\n  {one[around]!r}\n  {other[around]!r}")
+
+    def _next_reply(self, sent: Call) -> Scripted | None:
+        if self._replies:
+            return self._replies.popleft()
+        return self._responder(_body(sent)) if self._responder else None
+
+    def _run(self) -> None:
+        try:
+            asyncio.run(self._serve())
+        except Exception as error:
+            if self._url.done():
+                raise
+            self._url.set_exception(error)
+
+    async def _serve(self) -> None:
+        async with AsyncExitStack() as running:
+            listener = running.enter_context(listen("127.0.0.1", 0))
+            if self._upstream:
+                settings = ProxySettings()
+                live = going_live(settings, Router(settings, self._upstream, {}))
+                self._player.live = await running.enter_async_context(live)
+            await running.enter_async_context(running_playback(listener, self._player))
+            self._url.set_result(url_of(listener))
+            await asyncio.wrap_future(self._stop)
+
+
+def _several(values: str | Iterable[str]) -> Iterable[str]:
+    return [values] if isinstance(values, str) else values
+
+
+def _body(call: Call) -> Any:
+    try:
+        return loads(call.request or b"")
+    except ValueError:
+        return call.request

@@ -1,0 +1,168 @@
+from itertools import count
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from tapeduck.store.transfer.exporter import export_calls
+from tapeduck.store.transfer.reading import read_calls
+from tapeduck.testing import Playback
+from tests.playback.support import ask, calls, post, said, sdk
+from tests.support import traffic
+from tests.support.traffic import assistant, system, user
+
+KEY = "sk-live-0123456789abcdefghij"
+PRELUDE = """
+import openai, pytest
+
+def ask(text):
+    messages = [{"role": "user", "content": text}]
+    completion = openai.OpenAI().chat.completions.create(model="gpt-4o", messages=messages)
+    return completion.choices[0].message.content
+"""
+
+
+def write_tests(text):
+    Path("test_app.py").write_text(PRELUDE + text)
+
+
+def test_sync_and_async_tests_play_under_xdist_beside_modules_named_store_and_proxy(run_pytest):
+    export_calls(Path("hi.jsonl"), "jsonl", calls(said("Hi at 9")))
+    for name in ("store", "proxy", "replay"):
+        Path(f"{name}.py").write_text("MINE = True")
+    write_tests(r"""
+import proxy, replay, store
+
+pytestmark = pytest.mark.tapeduck("hi.jsonl")
+
+@pytest.mark.tapeduck(mask=r"\d+")
+@pytest.mark.parametrize("hour", range(3))
+def test_sync(playback, hour):
+    assert ask(f"Hi at {hour}") == "Hello." and store.MINE and proxy.MINE and replay.MINE
+
+@pytest.mark.asyncio
+async def test_async(playback):
+    async with openai.AsyncOpenAI(base_url=playback.base_url) as client:
+        messages = [{"role": "user", "content": "Hi at 9"}]
+        await client.chat.completions.create(model="gpt-4o", messages=messages)
+    assert playback.requests[0]["model"] == "gpt-4o" and not playback.unused
+""")
+    assert "4 passed" in run_pytest("-n", "2")
+
+
+def test_a_miss_fails_the_test_with_its_diff_even_if_the_app_swallowed_it(run_pytest):
+    export_calls(Path("hi.jsonl"), "jsonl", calls(said("Hi")))
+    write_tests("""
+def quietly(text):
+    try:
+        ask(text)
+    except openai.APIError:
+        pass
+
+@pytest.fixture
+def goodbye(playback):
+    yield
+    quietly("Bye")
+
+@pytest.mark.tapeduck("hi.jsonl")
+def test_swallowed(playback):
+    quietly("Ho")
+
+def test_expected(playback):
+    quietly("Ho")
+    playback.misses.clear()
+
+def test_never_recorded(playback):
+    ask("Hi")
+
+def test_in_teardown(goodbye):
+    pass
+
+@pytest.mark.tapeduck("missing.jsonl")
+def test_missing(playback):
+    pass
+
+@pytest.mark.tapeduck(ignored=["user"])
+def test_misspelt(playback):
+    pass
+""")
+    output = run_pytest(status=1)
+    assert "2 failed, 2 passed, 3 errors" in output
+    assert 'messages[0].content\n    recorded: "Hi"\n    sent:     "Ho"' in output
+    assert "fixtures/test_app/test_never_recorded.jsonl. To record it" in output
+    assert "ERROR test_app.py::test_in_teardown" in output
+    assert "missing.jsonl. To record it" in output
+
+
+def test_recording_writes_the_fixtures_of_passing_tests_which_then_play_offline(run_pytest, gateway):
+    numbers = count()
+
+    async def never_the_same(request, seen):
+        return web.json_response(traffic.completion(f"Reply {next(numbers)}"))
+
+    gateway.answer = never_the_same
+    export_calls(Path("shared.jsonl"), "jsonl", calls(said("Stale")))
+    write_tests("""
+def test_own(playback):
+    assert ask("Mine").startswith("Reply")
+
+@pytest.mark.tapeduck("shared.jsonl")
+@pytest.mark.parametrize("name", "ab")
+def test_shared(playback, name):
+    ask(ask("Hi") + name)
+
+def test_failing(playback):
+    assert ask("Hi") == "Never"
+""")
+    record = ["--tapeduck-record", "--tapeduck-upstream", gateway.url, "-n", "2"]
+    assert "was not written" in run_pytest(*record, status=1, env={"OPENAI_API_KEY": KEY})
+    assert {seen.header("authorization") for seen in gateway.seen} == {f"Bearer {KEY}"}
+    [own] = Path("fixtures/test_app").iterdir()
+    assert (own.name, KEY in own.read_text()) == ("test_own.jsonl", False)
+    assert sorted(call.messages[0].text[-1] for call in read_calls("shared.jsonl")) == ["a", "b", "i"]
+    gateway.seen.clear()
+    assert "3 passed" in run_pytest("-k", "not failing", env={"TAPEDUCK_UPSTREAM": gateway.url})
+    assert gateway.seen == []
+    assert "needs --tapeduck-upstream" in run_pytest("--tapeduck-record", status=4)
+
+
+def test_langchain_records_and_plays_back(run_pytest, gateway):
+    Path("test_chain.py").write_text("""
+from langchain_openai import ChatOpenAI
+
+def test_chain(playback):
+    model = ChatOpenAI(model="gpt-4o", base_url=playback.base_url)
+    first = model.invoke("Hi")
+    assert (first.content, first.usage_metadata["total_tokens"]) == ("Hello.", 17)
+    chunks = model.stream([("user", "Hi"), first, ("user", "More")])
+    assert [chunk.content for chunk in chunks if chunk.content] == ["Hel", "lo."]
+    playback.assert_no_findings()
+""")
+    untraced = {"LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
+    run_pytest("--tapeduck-record", env=untraced | {"TAPEDUCK_UPSTREAM": gateway.url})
+    assert len(read_calls("fixtures/test_chain/test_chain.jsonl")) == len(gateway.seen) == 2
+    assert "1 passed" in run_pytest(env=untraced)
+    assert len(gateway.seen) == 2
+
+
+def test_a_history_fault_fails_assert_no_findings():
+    with Playback() as server:
+        with pytest.raises(AssertionError, match="no call"):
+            server.assert_no_findings()
+        server.script("Hello.", "Fine.")
+        for messages in ([system("Be brief."), user("Hi")], [user("Hi"), assistant("Hello."), user("And?")]):
+            post(server, {"model": "m", "messages": messages}, headers={"X-Tapeduck-Conversation": "c"})
+        with pytest.raises(AssertionError, match=r"calls\[1\] system_prompt_dropped"):
+            server.assert_no_findings()
+        server.assert_no_findings(allow="system_prompt_dropped")
+
+
+def test_assert_identical_sees_even_a_change_of_spacing():
+    with Playback() as server, sdk(server) as client:
+        server.answer_with(lambda request: "Hello.")
+        for _ in range(2):
+            ask(client, "Hi")
+        post(server, server.requests[0])
+        server.assert_identical(0, server.calls[1])
+        with pytest.raises(AssertionError, match="part at byte"):
+            server.assert_identical(0, 2)
