@@ -1,0 +1,98 @@
+"""The demo itself: record the bot through the proxy, then run the real commands on what was recorded."""
+
+import asyncio
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import click
+import openai
+
+from tapeduck.demo import customers, workspace
+from tapeduck.demo.gateway import CANDIDATE_MODEL, RECORDED_MODEL, scripted_gateway
+from tapeduck.proxy.routing import Router
+from tapeduck.proxy.server import listen, running_proxy, url_of
+from tapeduck.proxy.settings import ProxySettings
+from tapeduck.store.errors import TapeduckError
+from tapeduck.store.folder import Folder
+
+_QUERY = """SELECT code_version, count(*) AS calls, max(message_count) AS messages, sum(cost_usd) AS cost
+  FROM calls GROUP BY ALL ORDER BY ALL"""
+
+
+async def tour(archive: str, upstream: str | None, models: Sequence[str]) -> None:
+    """The first of `models` is recorded, and the others are replayed."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TAPEDUCK_")}
+    environment |= {"TAPEDUCK_ARCHIVE": archive, "TAPEDUCK_CONFIG": str(workspace.prepare(archive))}
+
+    async def run(*arguments: str, may_fail: bool = False) -> None:
+        click.secho(f"\n$ tapeduck {shlex.join(arguments)}", fg="cyan")
+        command = [sys.executable, "-P", "-m", "tapeduck", *arguments]
+        status = await (await asyncio.create_subprocess_exec(*command, env=environment)).wait()
+        if status not in (0, int(may_fail)):
+            raise TapeduckError(
+                f"The demo stopped, for `tapeduck {arguments[0]}` ended with status {status}."
+            )
+
+    async with AsyncExitStack() as stack:
+        if upstream is None:
+            click.echo("This gateway is scripted: no real model answers, and nothing leaves this machine.")
+            click.echo("The SDK, the proxy, the archive and every result below are real.")
+            upstream, models = (
+                await stack.enter_async_context(scripted_gateway()),
+                (RECORDED_MODEL, CANDIDATE_MODEL),
+            )
+            environment.pop("OPENAI_API_KEY", None)
+            environment["no_proxy"] = "*"
+        _heading(f"1. Record: five releases of a support bot talk to {models[0]}")
+        await _record(Folder.at(archive), upstream, models[0], environment.get("OPENAI_API_KEY"))
+        await run("calls", "--code-version", "1.0")
+        _heading("2. Query")
+        await run("sql", _QUERY)
+        _heading("3. Find history bugs: each later release has one")
+        await run("check", may_fail=True)
+        await run("why", customers.FORGETFUL_CONVERSATION, customers.FORGOTTEN_FACT)
+        _heading("4. Replay, and see what would change")
+        candidates = [word for model in models[1:] or models for word in ("--model", model)]
+        await run("replay", *candidates, "--since", "1d", "--show", "4")
+    _suggest(archive)
+
+
+async def _record(folder: Folder, upstream: str, model: str, key: str | None) -> None:
+    settings, listener = ProxySettings(), listen("127.0.0.1", 0)
+    base_url = f"{url_of(listener)}/v1"
+    direct = openai.DefaultAsyncHttpxClient(trust_env=False)
+    async with (
+        running_proxy(listener, folder, settings, Router(settings, upstream, {})),
+        openai.AsyncOpenAI(base_url=base_url, api_key=key or "none", http_client=direct) as sdk,
+    ):
+        try:
+            await customers.visit(sdk, model)
+        except openai.APIError as error:
+            raise TapeduckError(f"The bot's call to {upstream} failed: {error.message}") from None
+
+
+def _suggest(archive: str) -> None:
+    _heading("Try next")
+    suggestions = [
+        ("ui",),
+        ("show", "two-tabs"),
+        ("calls", "refund"),
+        ("sql", "SELECT kind, code_version, detail FROM findings"),
+    ]
+    program = (
+        "tapeduck"
+        if shutil.which("tapeduck")
+        else os.path.relpath(Path(sys.executable).with_name("tapeduck"))
+    )
+    for arguments in suggestions:
+        click.echo(f"  {program} {shlex.join([*arguments, '--archive', archive])}")
+    click.echo(f"Or record your own app:\n  {program} serve --upstream https://api.openai.com/v1")
+
+
+def _heading(text: str) -> None:
+    click.secho(f"\n{text}", bold=True)
