@@ -1,5 +1,6 @@
 """What goes on the wire for a recording, a scripted reply or a fault."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -17,6 +18,7 @@ Scripted = str | Mapping[str, Any] | Call
 """A reply's text, an assistant message, a whole response, or a recording."""
 
 _FRAMING = ("content-length", "transfer-encoding", "connection", "content-encoding", "x-tapeduck-call-id")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _JSON, _EVENTS = "application/json", "text/event-stream"
 _STREAMABLE = ("chat", "responses", "completions")
 
@@ -100,7 +102,7 @@ def cut_short(answer: Answer, events: int | None) -> Answer:
 
 
 def _is_sendable(name: str, value: str) -> bool:
-    return name.isascii() and name.replace("-", "_").isidentifier() and value.replace("\t", "").isprintable()
+    return bool(_HEADER_NAME.fullmatch(name)) and value.replace("\t", "").isprintable()
 
 
 def _broke(call: Call) -> bool:

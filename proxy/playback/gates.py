@@ -24,13 +24,13 @@ class Held:
 
     def __init__(self, call: Call) -> None:
         self.call = call
-        self._released: Future[None] = Future()
+        self.released: Future[None] = Future()
         self._answered = threading.Event()
 
     def release(self) -> None:
         """Returns once the answer has been sent. Wait for the app to act on it before the next release."""
-        if not self._released.done():
-            self._released.set_result(None)
+        if not self.released.done():
+            self.released.set_result(None)
         self._answered.wait(PATIENCE_SECONDS)
 
 
@@ -74,7 +74,7 @@ class Barrier:
                 self._held.append(held)
                 if len(self._held) == self._count:
                     self._full.set()
-                await asyncio.shield(asyncio.wrap_future(held._released))
+                await _released(held)
             yield
         finally:
             held._answered.set()
@@ -114,6 +114,14 @@ class Order:
             await self._done[number].wait()
         if before:
             await asyncio.sleep(_GAP_SECONDS)  # for the app to act on the answer before
+
+
+async def _released(held: Held) -> None:
+    """A test that failed before its release must not hang on its app's threads."""
+    try:
+        await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(held.released)), PATIENCE_SECONDS)
+    except TimeoutError:
+        raise ProxyError(422, "barrier_timeout", "this call was held, and never released") from None
 
 
 def _last_words(call: Call) -> str:

@@ -1,5 +1,6 @@
 """The playback server."""
 
+import logging
 import re
 import socket
 from collections.abc import AsyncIterator, Collection
@@ -13,6 +14,7 @@ from tapeduck.proxy.playback.player import Player
 from tapeduck.proxy.routing import is_loopback
 from tapeduck.proxy.server import OWN_PREFIX
 
+_server_log = logging.getLogger("tapeduck.proxy.server")  # it quotes no malformed request, with its key
 _PORT = re.compile(r":\d+$")
 
 
@@ -39,6 +41,7 @@ async def running_playback(
         handle,
         auto_decompress=False,
         access_log=None,
+        logger=_server_log,
         max_line_size=MAX_HEADER_SIZE,
         max_field_size=MAX_HEADER_SIZE,
         max_headers=MAX_HEADERS,

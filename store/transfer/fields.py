@@ -107,7 +107,7 @@ def _body(value: Any) -> bytes | None:
 
 def _convert(given: dict[str, Any]) -> Call:
     try:
-        given |= {name: to_column(loads(given[name])) for name in JSON_FIELDS if name in given}
+        given |= {name: _json_column(name, given[name]) for name in JSON_FIELDS if name in given}
         call = msgspec.convert(given, Call, strict=False)
         msgspec.msgpack.encode(call)
     except UnicodeEncodeError:
@@ -121,6 +121,14 @@ def _convert(given: dict[str, Any]) -> Call:
         request_headers=_harmless(call.request_headers),
         response_headers=_harmless(call.response_headers),
     )
+
+
+def _json_column(name: str, text: str) -> str:
+    """An object, or the text that a malformed header was kept as."""
+    value = loads(text)
+    if not isinstance(value, dict if name in ("params", "tags") else dict | str):
+        raise BadRecord(f"{name} is not a JSON object")
+    return to_column(value)
 
 
 def _check_values(call: Call) -> None:

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from tapeduck.store import duty
 from tapeduck.store.archive import Archive
 from tapeduck.store.decoder import Decoder
 from tapeduck.store.errors import TapeduckError
+from tapeduck.store.folder import Folder, replacing
 from tapeduck.store.journal.writer import Journal
 from tapeduck.store.locks import FileLock
 from tapeduck.store.records import Call
@@ -39,8 +41,6 @@ class Summary:
     merged_before: int = 0
     """Shipped files that an earlier import took whole, and this one did not open."""
     undated: int = 0
-    earliest: datetime | None = None
-    """Of the calls added."""
 
 
 def import_sources(
@@ -50,8 +50,9 @@ def import_sources(
     encoding: str | None = None,
     on_problem: Callable[[Problem], None],
     on_progress: Callable[[float], None] = lambda done: None,
+    relink: Callable[[datetime], object] = lambda since: None,
 ) -> Summary:
-    """`on_progress` gets the bytes read so far."""
+    """`on_progress` gets the bytes read so far, and `relink` the start of the earliest new call."""
     reader = Reader(Decoder(archive.pricing), encoding)
     archive.folder.create()
     lock = FileLock(archive.folder.run / "import.lock")
@@ -62,7 +63,10 @@ def import_sources(
         _settle(archive)
         with archive.journal("import") as journal:
             summary = _Import(archive, journal, reader, on_problem, on_progress).run(sources)
-        archive.catch_up()
+        _settle(archive)
+        if (since := _unlinked_since(archive.folder)) is not None:
+            relink(since)
+            _unlinked_mark(archive.folder).unlink()
         return summary
     finally:
         lock.release()
@@ -120,15 +124,18 @@ class _Import:
     def _add(self, batch: list[Call]) -> None:
         summary = self._summary
         stored = self._stored("calls", "call_id", [call.call_id for call in batch])
+        new: list[Call] = []
         for call in batch:
-            if call.call_id in stored or call.call_id in self._unsettled:
-                summary.present += 1
-                continue
+            if call.call_id not in stored and call.call_id not in self._unsettled:
+                self._unsettled.add(call.call_id)
+                new.append(call)
+        if new:
+            _note_unlinked(self._archive.folder, min(call.started_at for call in new))
+        for call in new:
             self._journal.add_call(replace(call, source="import"))
-            self._unsettled.add(call.call_id)
-            summary.added += 1
-            summary.undated += NO_TIME in call.notes
-            summary.earliest = min(call.started_at, summary.earliest or call.started_at)
+        summary.added += len(new)
+        summary.present += len(batch) - len(new)
+        summary.undated += sum(NO_TIME in call.notes for call in new)
 
     def _stored(self, view: str, column: str, wanted: list[str | None]) -> set[str]:
         sql = f"SELECT {column} FROM {view} WHERE {column} IN (SELECT unnest(?::VARCHAR[]))"
@@ -136,5 +143,28 @@ class _Import:
 
 
 def _settle(archive: Archive) -> None:
-    if lag := duty.catch_up(archive.folder, archive.settings, archive.analyst):
-        raise TapeduckError(f"Cannot tell which calls are new: {lag}. Run the import again later.")
+    """Waits for the archiver of `serve` as long as it gets on with the journals."""
+    while True:
+        waiting = list(archive.folder.journal.glob("*.log"))
+        if not (lag := duty.catch_up(archive.folder, archive.settings, archive.analyst)):
+            return
+        if all(segment.exists() for segment in waiting):
+            raise TapeduckError(
+                f"The import cannot go on: {lag}. Run it again later; nothing is added twice."
+            )
+
+
+def _unlinked_mark(folder: Folder) -> Path:
+    """Outlives an import that is killed, so that the next one links its calls."""
+    return folder.run / "import.unlinked"
+
+
+def _unlinked_since(folder: Folder) -> datetime | None:
+    mark = _unlinked_mark(folder)
+    return datetime.fromisoformat(mark.read_text()) if mark.exists() else None
+
+
+def _note_unlinked(folder: Folder, since: datetime) -> None:
+    if (noted := _unlinked_since(folder)) is None or since < noted:
+        with replacing(_unlinked_mark(folder)) as draft:
+            draft.write_text(since.isoformat())

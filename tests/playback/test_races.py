@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from tapeduck.proxy.playback import gates
 from tapeduck.testing import Playback
 from tests.playback.support import ask, calls, said, sdk
 
@@ -38,6 +39,16 @@ async def test_a_barrier_serves_an_async_test():
             assert not task.done()
             held.release()
             assert (await task).choices[0].message.content == "a"
+
+
+def test_a_call_that_is_never_released_fails_the_test_and_does_not_hang_it(monkeypatch):
+    monkeypatch.setattr(gates, "PATIENCE_SECONDS", 0.05)
+    with Playback(RECORDINGS) as server, sdk(server) as client:
+        server.hold(1)
+        with pytest.raises(openai.UnprocessableEntityError):
+            ask(client, "A")
+        with pytest.raises(AssertionError, match="never released"):
+            server.assert_no_misses()
 
 
 def test_a_barrier_that_does_not_fill_says_so_and_lets_its_calls_go():

@@ -51,6 +51,18 @@ def test_a_log_in_any_order_is_linked_and_checked(archive, run):
     assert archive.query("SELECT kind FROM findings").rows == [("system_prompt_dropped",)]
 
 
+def test_import_export_and_ship_work_while_the_proxy_records(archive, run, start, gateway):
+    proxy = start("serve", "--upstream", gateway.url)
+    assert post(proxy, {"model": "m", "messages": [user("Live")]})[0] == 200
+    run("import", "-", input=jsonl(log_line()))
+    assert post(proxy, {"model": "m", "messages": [user("Later")]})[0] == 200
+    run("export", "--to", "copy.duckdb")
+    assert run("ship", "--to", "share").stdout.startswith("Shipped 2 calls")
+    assert proxy.stop() == 0
+    assert read_calls("copy.duckdb") == list(archive.calls())
+    assert [call.source for call in archive.calls()] == ["import", "proxy", "proxy"]
+
+
 def test_a_logs_own_fields_are_no_findings(archive, run):
     first = log_line(0, request_id="r1", cache={"hit": True})
     second = log_line(1, messages=[*first["messages"], assistant("Answer 0"), user("And?")], retries=2)

@@ -9,14 +9,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tapeduck.store.decoder import Decoder
 from tapeduck.store.errors import UsageError
 from tapeduck.store.selection import Selection
 from tapeduck.store.transfer import importer, jsonstream
+from tapeduck.store.transfer.fixture import to_line
 from tapeduck.store.transfer.reading import read_calls
 from tests.support import corpus
 from tests.support.processes import TAPEDUCK
 from tests.support.traffic import assistant, completion, system, user
-from tests.transfer.samples import TOOLS, jsonl, load, log_line
+from tests.transfer.samples import TOOLS, jsonl, load, log_line, of_every_kind
 
 LINES = [log_line(number) for number in range(3)]
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
@@ -242,6 +244,33 @@ def test_repeats_are_found_across_the_batches_of_a_long_import(archive, monkeypa
     Path("log.jsonl").write_text(TEXT)
     summary, _ = load(archive, *["log.jsonl"] * 3)
     assert (summary.added, summary.present, archive.count(Selection())) == (3, 6, 3)
+
+
+def test_an_import_that_was_cut_off_is_finished_and_linked_by_the_next(archive):
+    def stop(since):
+        raise KeyboardInterrupt
+
+    Path("log.jsonl").write_text(TEXT)
+    with pytest.raises(KeyboardInterrupt):
+        load(archive, "log.jsonl", relink=stop)
+    asked = []
+    assert [load(archive, "log.jsonl", relink=asked.append)[0].added for _ in range(2)] == [0, 0]
+    assert asked == [NOON]
+
+
+def test_no_value_in_any_field_crashes_an_import_or_spoils_the_archive(archive):
+    odd = [None, True, -1, 2**70, 0.5, float("nan"), "", "\ud83e\0", "{", [], [None], [[]], {}, {"role": {}}]
+    logged = log_line(**dict.fromkeys(["request", "usage", "tags", "error", "user", "input", "status", "x"]))
+    own = [json.loads(to_line(Decoder().decode(one))) for one in of_every_kind()[2:5:2]]
+    samples = [logged, {"messages": [user("Hi"), assistant("Ho")], "id": None}, *own]
+    lines = [line | {name: value} for line in samples for name in line for value in odd]
+    lines = [line | {"call_id": f"c{n}"} if "call_id" in line else line for n, line in enumerate(lines)]
+    Path("odd.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    summary, problems = load(archive, "odd.jsonl")
+    assert summary.added + len(problems) == len(lines)
+    assert len(archive.query("FROM calls").rows) == len(list(archive.calls())) == summary.added > 200
+    assert archive.query("FROM messages").rows
+    assert archive.query("FROM losses").rows == []
 
 
 def test_imports_that_run_at_once_add_each_call_once(archive):

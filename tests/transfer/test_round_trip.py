@@ -114,6 +114,7 @@ def test_an_export_that_fails_or_is_empty_leaves_the_old_file(archive, run):
         ({"status": 2**40}, "status, 1099511627776, is out of range"),
         ({"chunk_ms": [2**40]}, "out of range"),
         ({"cost_usd": float("inf")}, "out of range"),
+        ({"assembly": [1]}, "assembly is not a JSON object"),
         ({"outcome": "fine"}, "outcome"),
         ({"started_at": "2026-03-01T12:00:00"}, "needs an offset"),
         ({"user_id": "\ud83e"}, "surrogate"),

@@ -1,4 +1,5 @@
 from contextlib import suppress
+from datetime import datetime
 from itertools import count
 from typing import TYPE_CHECKING
 
@@ -44,18 +45,22 @@ def command(site: Site, paths: tuple[str, ...], encoding: str | None) -> None:
 
     with progress_bar() as bar:
         task = bar.add_task("Importing (kB)", total=sum(source.size for source in sources) // 1000 or None)
+
+        def link(since: datetime) -> None:
+            """Calls may have come out of order, or belong between those that the archive has."""
+            bar.update(task, visible=False)
+            bar.add_task("Linking and checking", total=None)
+            with suppress(Busy):  # a reader only delays the moment at which the new links show
+                relink(archive, config.check, since)
+
         summary = import_sources(
             archive,
             sources,
             encoding=encoding,
             on_problem=report,
             on_progress=lambda done: bar.update(task, completed=done // 1000),
+            relink=link,
         )
-        if summary.earliest is not None:
-            bar.update(task, description="Linking", total=None)
-            # Calls may have come out of order, or belong between those that the archive has.
-            with suppress(Busy):  # a reader only delays the moment at which the new links show
-                relink(archive, config.check, summary.earliest)
     click.echo(_in_words(summary))
     if summary.undated:
         note(f"The log gives no time for {summary.undated:,} of them, so they have that of this import.")
