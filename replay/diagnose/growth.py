@@ -21,6 +21,8 @@ def grow(scene: Scene, call: Call, number: int, questions: int, faults: dict[str
     is_prefilled = bool(prompt.keys) and prompt.keys[-1][0] in ASSISTANT and bool(scene.link.change.added)
     is_question = bool(prompt.keys) and prompt.keys[-1][0] == USER
     replied = max(call.output_tokens or 0, len(call.reply_text or "") // CHARS_PER_TOKEN)
+    is_pending = scene.overwritten is not None and scene.overwritten.ended > prompt.started
+    rival = scene.rival or (scene.overwritten if is_pending else None)
     return Node(
         id=number,
         parent=parent.id if parent else None,
@@ -43,7 +45,7 @@ def grow(scene: Scene, call: Call, number: int, questions: int, faults: dict[str
         input_tokens=call.input_tokens,
         estimate=prompt.estimate,
         revision=prompt.revision if prompt.assembly else None,
-        rival=scene.rival.id if scene.rival else None,
+        rival=rival.id if rival else None,
         branch=_branch(scene, call, said, faults),
     )
 

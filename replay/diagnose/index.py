@@ -6,26 +6,25 @@ Nothing is kept until `commit`.
 
 import sqlite3
 from collections.abc import Iterable
+from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
+from tapeduck.replay.diagnose import postings
 from tapeduck.replay.diagnose.node import STRAY, Branch, Node
 from tapeduck.replay.diagnose.prompt import KEY_LENGTH, Keys
 
-_FORMAT = 1
+_FORMAT = 2
 _WHOLE_EVERY = 16
-_CACHED_BYTES = 12 << 20
+_CACHED_BYTES = 8 << 20
 _NODE_BYTES = 1000
 _SCHEMA = f"""
     BEGIN;
-    CREATE TABLE nodes (
-        id INTEGER PRIMARY KEY, conversation INTEGER, parent INTEGER, call INTEGER, data BLOB
-    );
-    CREATE INDEX by_conversation ON nodes (conversation);
-    CREATE TABLE marks (mark INTEGER, node INTEGER, PRIMARY KEY (mark, node)) WITHOUT ROWID;
+    CREATE TABLE nodes (id INTEGER PRIMARY KEY, parent INTEGER, home INTEGER, data BLOB);
+    {postings.SCHEMA}
     CREATE TABLE progress (batch INTEGER);
     INSERT INTO progress VALUES (NULL);
     PRAGMA user_version = {_FORMAT};
@@ -64,6 +63,12 @@ def mark_of(*parts: str) -> int:
     return int.from_bytes(blake2b(text, digest_size=6).digest(), signed=True)
 
 
+@lru_cache(maxsize=4096)
+def home_mark(conversation: str | None) -> int:
+    """Of every call in a conversation."""
+    return mark_of("home", conversation or "")
+
+
 class Index:
     def __init__(self, path: Path | None = None) -> None:
         """Without a path it is temporary: in memory while it is small, then in a file without a name."""
@@ -80,10 +85,12 @@ class Index:
                 raise sqlite3.DatabaseError(f"it has format {found}")
             self.next_id: int = self._db.execute("SELECT coalesce(max(id), 0) + 1 FROM nodes").fetchone()[0]
             self._db.execute("BEGIN")
+            self._marks = postings.Postings(self._db)
         except sqlite3.Error:
             self._db.close()
             raise
         self._run = self._db.cursor().execute
+        self.mark, self.unmark, self.marked = self._marks.add, self._marks.remove, self._marks.latest
         self._young: dict[int, Node] = {}
         self._old: dict[int, Node] = {}
         self._young_bytes = 0
@@ -95,6 +102,7 @@ class Index:
         return batch
 
     def commit(self, batch: int | None) -> None:
+        self._marks.save()
         self._run("UPDATE progress SET batch = ?", (batch,))
         self._run("COMMIT")
         self._run("BEGIN")
@@ -103,18 +111,17 @@ class Index:
         self._db.close()
 
     def put(self, node: Node, parent: Node | None) -> None:
-        self._run(
-            "INSERT OR REPLACE INTO nodes VALUES (?, ?, ?, ?, ?)",
-            (
-                node.id,
-                mark_of(node.branch.conversation or ""),
-                node.parent,
-                mark_of(node.call_id),
-                _encode(_pack(node, parent)),
-            ),
-        )
-        self.next_id = max(self.next_id, node.id + 1)
+        """Adds the node with the number `next_id`, or replaces an earlier one."""
+        home = home_mark(node.branch.conversation)
+        row = (node.id, node.parent, home, _encode(_pack(node, parent)))
+        self._run("INSERT OR REPLACE INTO nodes VALUES (?, ?, ?, ?)", row)
         self._remember(node)
+        if node.id == self.next_id:
+            self.next_id += 1
+            self._marks.settle_if_due()
+            self.mark(home, node.id)
+            if node.turn is not None:
+                self.mark(node.parent or ~home, node.id)
 
     def node(self, number: int) -> Node:
         if node := self._young.get(number):
@@ -130,47 +137,36 @@ class Index:
     def parent(self, node: Node) -> Node | None:
         return None if node.parent is None else self.node(node.parent)
 
-    def mark(self, mark: int, number: int) -> None:
-        self._run("INSERT OR IGNORE INTO marks VALUES (?, ?)", (mark, number))
-
-    def unmark(self, mark: int, number: int) -> None:
-        self._run("DELETE FROM marks WHERE mark = ? AND node = ?", (mark, number))
-
-    def marked(self, mark: int, limit: int) -> list[int]:
-        """The latest nodes with this mark, latest first."""
-        rows = self._run("SELECT node FROM marks WHERE mark = ? ORDER BY node DESC LIMIT ?", (mark, limit))
-        return [number for (number,) in rows.fetchall()]
-
-    def marked_with_homes(self, mark: int, limit: int) -> list[tuple[int, int]]:
-        """Likewise, each with the mark of its conversation."""
-        return self._run(
-            "SELECT node, conversation FROM marks JOIN nodes ON id = node "
-            "WHERE mark = ? ORDER BY node DESC LIMIT ?",
-            (mark, limit),
-        ).fetchall()
+    def homes(self, numbers: Iterable[int]) -> list[int]:
+        """The `home_mark` of each node, without loading it."""
+        return [self._run("SELECT home FROM nodes WHERE id = ?", (n,)).fetchone()[0] for n in numbers]
 
     def latest(self, conversation: str | None, limit: int) -> list[Node]:
         """A conversation's latest calls, latest first."""
-        return self._select(conversation, "true", (), limit)
+        found = map(self.node, self.marked(home_mark(conversation), limit))
+        return [node for node in found if node.branch.conversation == conversation]
 
     def children(self, conversation: str | None, parent: Node | None, limit: int = 8) -> list[Node]:
         """The latest turns that continue `parent`, or that open the conversation."""
-        values = (parent.id, parent.id) if parent else (0, None)
-        found = self._select(conversation, "id > ? AND parent IS ?", values, limit)
-        return [node for node in found if node.turn is not None]
+        number = parent.id if parent else None
+        found = map(self.node, self.marked(number or ~home_mark(conversation), limit))
+        return [node for node in found if node.parent == number and node.branch.conversation == conversation]
 
     def find(self, conversation: str | None, call_id: str) -> Node | None:
-        return next(iter(self._select(conversation, "call = ?", (mark_of(call_id),), 1)), None)
+        for limit in (8, self.next_id):
+            for number in self.marked(home_mark(conversation), limit):
+                (data,) = self._run("SELECT data FROM nodes WHERE id = ?", (number,)).fetchone()
+                if call_id.encode() in data and (node := self.node(number)).call_id == call_id:
+                    return node
+        return None
+
+    def call_ids(self, limit: int) -> set[str]:
+        """Those of the latest nodes."""
+        rows = self._run("SELECT data FROM nodes ORDER BY id DESC LIMIT ?", (limit,))
+        return {_decode(data).call_id for (data,) in rows}
 
     def newest(self) -> Node | None:
         return self.node(self.next_id - 1) if self.next_id > 1 else None
-
-    def _select(self, home: str | None, condition: str, values: Iterable[object], limit: int) -> list[Node]:
-        rows = self._run(
-            f"SELECT id FROM nodes WHERE conversation = ? AND {condition} ORDER BY id DESC LIMIT ?",
-            (mark_of(home or ""), *values, limit),
-        ).fetchall()
-        return [node for (number,) in rows if (node := self.node(number)).branch.conversation == home]
 
     def _remember(self, node: Node) -> None:
         """Two generations bound the cache at no cost to a hit."""

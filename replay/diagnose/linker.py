@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from tapeduck.replay.diagnose.align import Change, compare, opening
 from tapeduck.replay.diagnose.evidence import ENOUGH, SURE, weigh
-from tapeduck.replay.diagnose.index import Index, mark_of
+from tapeduck.replay.diagnose.index import Index, home_mark, mark_of
 from tapeduck.replay.diagnose.marks import failure_mark, message_mark, scope_of, summary_marks, tip_mark
 from tapeduck.replay.diagnose.node import STRAY, Node, Setup
 from tapeduck.replay.diagnose.prompt import ASSISTANT, Prompt
@@ -138,9 +138,10 @@ class Linker:
             keys.append(prompt.keys[-1])
         homes: dict[str, int] = {}
         numbers: set[int] = set()
-        own = mark_of(named) if named else None
+        own = home_mark(named) if named else None
         for key in dict.fromkeys([*reversed(keys[-_LATE_PROBES:]), *keys[:_EARLY_PROBES]]):
-            found = self._index.marked_with_homes(message_mark(key), _CANDIDATES)
+            sayers = self._index.marked(message_mark(key), _CANDIDATES)
+            found = list(zip(sayers, self._index.homes(sayers), strict=True))
             homes[key] = len({home for _, home in found})
             if named or homes[key] <= 2 or len(homes) <= 2:
                 numbers.update(number for number, home in found if own in (None, home))

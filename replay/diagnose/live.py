@@ -30,6 +30,7 @@ REBUILT_CALLS = 100_000
 
 _LONGEST_CALL = timedelta(minutes=15)
 _PAGE = 1000
+_SLACK = 10_000
 
 
 class LiveAnalyst:
@@ -88,13 +89,10 @@ class LiveAnalyst:
         newest = self._index.newest()
         since = datetime.fromtimestamp(newest.started / 1000, UTC) - _LONGEST_CALL if newest else None
         selection = Selection(since=since, where=LINKABLE, limit=REBUILT_CALLS)
-        sql, values = selection.query("conversation_id, call_id, started_at")
-        listed = self._archive.query(
-            f"SELECT conversation_id, call_id FROM ({sql}) ORDER BY started_at", values
-        )
-        unknown = [
-            call_id for home, call_id in listed.rows if not (newest and self._index.find(home, call_id))
-        ]
+        sql, values = selection.query("call_id, started_at")
+        listed = self._archive.query(f"SELECT call_id FROM ({sql}) ORDER BY started_at", values)
+        known = self._index.call_ids(len(listed.rows) + _SLACK)
+        unknown = [call_id for (call_id,) in listed.rows if call_id not in known]
         pages = (unknown[at : at + _PAGE] for at in range(0, len(unknown), _PAGE))
         for call in by_ending(call for page in pages for call in self._archive.load(page, bodies=False)):
             self._tracker.review(call)

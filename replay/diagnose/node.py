@@ -96,7 +96,7 @@ class Node(Struct, frozen=True, kw_only=True, gc=False):
     estimate: int
     revision: float | None
     rival: int | None
-    """A sibling that ran at the same time."""
+    """A turn on another branch that ran at the same time, and that the next request should hold."""
     branch: Branch
 
     @property

@@ -92,8 +92,9 @@ def _may_be_chance(prompt: Prompt, link: Link, at: int, *, is_common: bool) -> b
         return True
     change = link.change
     gap = next(gap for gap in change.gaps if at in gap.new)
-    if prompt.keys[at][0] != USER:
-        return is_common and (bool(gap.lost) or gap.lead == 0 or gap is change.gaps[-1])
+    is_inserted = not gap.lost and gap.lead > 0 and gap is not change.gaps[-1]
+    if is_inserted or prompt.keys[at][0] != USER:
+        return is_common and not is_inserted
     is_reworded = any(change.said[place][0] == USER for place in gap.lost)
     is_before_reminder = at >= prompt.closed and prompt.keys[-1] in change.before
     return is_common or is_reworded or is_before_reminder

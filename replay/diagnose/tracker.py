@@ -7,7 +7,8 @@ from hashlib import blake2b
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tapeduck.replay.diagnose.checks import find_faults, fresh_faults
+from tapeduck.replay.diagnose.budget import window_of
+from tapeduck.replay.diagnose.checks import find_faults, fresh_faults, has_reported
 from tapeduck.replay.diagnose.checks.scene import Fault, Scene
 from tapeduck.replay.diagnose.checks.session import state_shape
 from tapeduck.replay.diagnose.findings import Finding
@@ -94,8 +95,7 @@ class Tracker:
             setup=setup,
             origins={} if call.purpose else trace(prompt, link, self._index),
             state=None if snapshot is None else state_shape(snapshot, self._settings.immutable_state),
-            window=self._window(call.response_model or call.model, call.upstream)
-            or self._window(call.model, call.upstream),
+            window=window_of(call, self._window),
             settings=self._settings,
             rival=_rival(prompt, link, setup) if link.siblings else None,
             overwritten=self._overwritten(parent) if parent and parent.rival else None,
@@ -104,10 +104,16 @@ class Tracker:
         )
 
     def _overwritten(self, parent: Node) -> Node | None:
-        """Only the first call to continue either of two rivals is asked for the other."""
+        """Of two rival branches that both go on, only the first is blamed."""
         assert parent.rival
-        rival, home = self._index.node(parent.rival), parent.branch.conversation
-        return None if self._index.children(home, rival, 1) else rival
+        rival = self._index.node(parent.rival)
+        reported = self._end_of(rival).branch.faults.keys() - parent.branch.faults.keys()
+        return None if any(has_reported(name, "lost_update", "error") for name in reported) else rival
+
+    def _end_of(self, node: Node) -> Node:
+        while children := self._index.children(node.branch.conversation, node, 1):
+            node = children[0]
+        return node
 
     def _latest(self, prompt: Prompt, link: Link, setup: Setup) -> Node | None:
         if prompt.revision is None:
@@ -134,7 +140,8 @@ class Tracker:
             for mark in _tip_marks(parent):
                 index.unmark(mark, parent.id)
         if scene.rival and node.turn is not None:
-            index.put(replace(scene.rival, rival=node.id), parent)
+            end = self._end_of(scene.rival)
+            index.put(replace(end, rival=node.id), index.parent(end))
 
     def _finding(self, fault: Fault, call: Call, parent: Node | None) -> Finding:
         related, detail = fault.related or parent, fault.detail

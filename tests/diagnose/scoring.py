@@ -48,6 +48,18 @@ def run_healthy(conversations, seed, **naming):
 
 
 def run_planted(conversations, plants, seed, *, api="chat", **naming):
+    scripts, trials = _plant_all(conversations, plants, seed, naming)
+    reviews = list(review_calls(play(scripts, api=api), SETTINGS))
+    found = findings_by_call(reviews)
+    homes = {review.call.call_id: review.call.conversation_id for review in reviews}
+    return [_mark(trial, found, homes) for trial in trials]
+
+
+def planted_calls(conversations, plants, seed):
+    return play(_plant_all(conversations, plants, seed, {"ids": False, "users": False})[0])
+
+
+def _plant_all(conversations, plants, seed, naming):
     """Plants one of the (kind, plant) pairs in each conversation but every fifth, which leaks draw on."""
     rng = random.Random(seed)
     scripts = interleave(conversations, rng, **naming)
@@ -58,10 +70,7 @@ def run_planted(conversations, plants, seed, *, api="chat", **naming):
         if number % 5 and (site := _plant(plant, scripts[number], healthy, rng)):
             scripts[number] = site.script
             trials.append(Trial(kind, plant.__name__, site))
-    reviews = list(review_calls(play(scripts, api=api), SETTINGS))
-    found = findings_by_call(reviews)
-    homes = {review.call.call_id: review.call.conversation_id for review in reviews}
-    return [_mark(trial, found, homes) for trial in trials]
+    return scripts, trials
 
 
 def _plant(plant, script, others, rng):

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tapeduck.replay.diagnose.checks import additions, losses, session, shape, tokens
 from tapeduck.replay.diagnose.checks.scene import Fault, Scene
-from tapeduck.replay.diagnose.findings import SEVERITIES
+from tapeduck.replay.diagnose.findings import SEVERITIES, Severity
 
 Check = Callable[[Scene], Iterable[Fault]]
 
@@ -83,6 +83,11 @@ def fresh_faults(
             seen[f"{fault.kind} {ranks[-1]}"] = question
     kept = {name: last for name, last in known.items() if name not in seen} | seen
     return list(fresh.values()), dict(list(kept.items())[-max(_REMEMBERED, len(seen)) :])
+
+
+def has_reported(name: str, kind: str, severity: Severity) -> bool:
+    """Whether this entry of what a branch knows is for such a fault."""
+    return name.startswith(f"{kind} {SEVERITIES.index(severity)}")
 
 
 def _is_breach(fault: Fault, scene: Scene) -> bool:

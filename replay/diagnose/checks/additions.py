@@ -87,7 +87,7 @@ def _leak(scene: Scene, at: int, source: Node) -> Fault | None:
         cause = "Likely cause: the history is loaded by the wrong key, or shared between conversations"
     detail = (
         f"The {VOICE_NAMES[prompt.keys[at][0]]} message at position {prompt.position(at)} "
-        f"was said in conversation {source.branch.conversation}. {cause}."
+        f"was said in another conversation. {cause}."
     )
     return Fault(
         "cross_conversation_leak", severity, detail, source, (source.branch.conversation or "")[-12:]

@@ -51,10 +51,9 @@ def history_lost(scene: Scene) -> Iterator[Fault]:
     for gap in scene.link.change.gaps:
         if parent is None or not (lost := _unreplaced(scene, gap)) or is_summarised(scene, gap):
             continue
-        is_pinned = gap.lead <= _PINNED and scene.prompt.window.limits and not _breach(scene, parent, lost)
         if gap.lead == 0 and (gap.at == 0 or lost[-1] >= parent.branch.preamble):
             yield from _clipped(scene, parent, lost)
-        elif not (is_pinned and _has_limit(scene)):
+        elif gap.lead > _PINNED or not _has_limit(scene) or _breach(scene, parent, lost):
             yield from _dropped(scene, parent, gap, lost)
 
 
@@ -105,6 +104,10 @@ def _side(key: str) -> str:
 
 def _clipped(scene: Scene, parent: Node, lost: list[int]) -> Iterator[Fault]:
     window, said = scene.prompt.window, scene.link.change.said
+    breach = _breach(scene, parent, lost) if window.limits else None
+    lacks_summary = window.strategy == "summary" and not parent.branch.is_summarised
+    if window.limits and not (breach or lacks_summary):
+        return
     what = f"The oldest {describe(said[place] for place in lost)} fell out of the history"
     severity: Severity = "error"
     if not window.limits:
@@ -112,13 +115,11 @@ def _clipped(scene: Scene, parent: Node, lost: list[int]) -> Iterator[Fault]:
         advice = "" if window.strategy else " If that is meant, declare it in X-Tapeduck-Window."
         detail = f"{what}, and {why}. {_CLIP_CAUSE}{advice}"
         severity = "info" if parent.branch.is_summarised else severity
-    elif breach := _breach(scene, parent, lost):
+    elif breach:
         detail = f"{what}, though {breach}. {_CLIP_CAUSE}"
-    elif window.strategy == "summary" and not parent.branch.is_summarised:
+    else:
         detail = f"{what}, and no summary took their place, though the declared strategy is summary."
         severity = "warning"
-    else:
-        return
     if lost[-1] < parent.branch.preamble:
         severity, detail = (
             "info",
@@ -128,7 +129,8 @@ def _clipped(scene: Scene, parent: Node, lost: list[int]) -> Iterator[Fault]:
 
 
 def _has_limit(scene: Scene) -> bool:
-    return bool(scene.prompt.window.max_messages or scene.prompt.window.max_tokens)
+    window = scene.prompt.window
+    return window.limits and bool(window.max_messages or window.max_tokens)
 
 
 def _breach(scene: Scene, parent: Node, lost: list[int]) -> str | None:

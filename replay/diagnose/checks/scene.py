@@ -29,7 +29,7 @@ class Scene(Struct, frozen=True, kw_only=True, gc=False):
     rival: Node | None
     """A sibling that ran at the same time."""
     overwritten: Node | None
-    """A turn that ran at the same time as the parent, and that nothing has continued."""
+    """A turn that ran at the same time as the parent, or as a turn before it that it outlasted."""
     latest: Node | None
     """The conversation's last turn before this one started. Looked up only where there is a revision."""
     is_routine: bool

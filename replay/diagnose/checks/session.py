@@ -18,7 +18,8 @@ _RACE_CAUSE = "Likely cause: two tabs or workers each read the history, and the 
 
 def lost_update(scene: Scene) -> Iterator[Fault]:
     lost = scene.overwritten
-    if lost and not any(key in scene.prompt.keys for form in lost.replies for key in form):
+    has_ended = lost is not None and lost.ended <= scene.prompt.started
+    if lost and has_ended and not any(key in scene.prompt.keys for form in lost.replies for key in form):
         detail = f"The history lacks a turn that ran at the same time as its neighbour. {_RACE_CAUSE}"
         yield Fault("lost_update", "error", detail, lost, lost.call_id[-12:])
     elif scene.rival:

@@ -1,15 +1,22 @@
 """One call, as `show` prints it."""
 
+from collections.abc import Sequence
+
 from rich.padding import Padding
 from rich.text import Text
 
+from tapeduck.cli.finding_view import finding_line
 from tapeduck.cli.output import console, facts
+from tapeduck.replay.diagnose.budget import Budget, token_budget
+from tapeduck.replay.diagnose.findings import Finding
+from tapeduck.replay.diagnose.inputs import tools_by_name
 from tapeduck.store.records import Call, Message, ToolCall
 from tapeduck.store.terminal import printable
 from tapeduck.store.wire.messages import message_value, tool_calls_of
 
 
-def print_call(call: Call) -> None:
+def print_call(call: Call, window: int | None = None, findings: Sequence[Finding] = ()) -> None:
+    """`window` is the model's, in tokens."""
     out = console()
     counts = {
         "in": call.input_tokens,
@@ -35,7 +42,13 @@ def print_call(call: Call) -> None:
                 ),
                 ("tokens", ", ".join(f"{n:,} {what}" for what, n in counts.items() if n is not None) or None),
                 ("cost", None if call.cost_usd is None else f"${call.cost_usd:.6f}"),
-                ("conversation", call.conversation_id),
+                ("budget", _budget(token_budget(call, window)) if call.messages else None),
+                (
+                    "conversation",
+                    call.conversation_id and call.conversation_id + " (inferred)" * bool(call.inferred),
+                ),
+                ("turn", call.turn),
+                ("continues", call.parent_call_id),
                 ("user", call.user_id),
                 ("code version", call.code_version),
                 ("window", call.window_config),
@@ -44,9 +57,11 @@ def print_call(call: Call) -> None:
                 ("tags", call.tags),
                 ("purpose", call.purpose),
                 ("params", call.params),
+                ("tools", ", ".join(tools_by_name(call)) or None),
                 ("fingerprint", call.request_sha256),
                 ("kept as", _caveats(call)),
                 *(("note", note) for note in call.notes),
+                *(("finding", finding_line(finding)) for finding in findings),
             ]
         )
     )
@@ -61,6 +76,24 @@ def print_call(call: Call) -> None:
                 _lines(call.reply_text or call.refusal, list(call.tool_calls)), (0, 0, 0, 4), expand=False
             )
         )
+
+
+def _budget(budget: Budget) -> str:
+    parts = {
+        "system": budget.system,
+        "tools": budget.tools,
+        "images": budget.images,
+        "history": budget.history,
+    }
+    shares = " + ".join(f"{name} {tokens:,}" for name, tokens in parts.items())
+    text = (
+        f"{shares} = {budget.input:,} tokens ({'the split is' if budget.is_counted else 'all'} estimated)\n"
+    )
+    text += f"reserve {budget.reserve:,}" if budget.reserve else "no reserve"
+    if budget.window is None or budget.free is None:
+        return f"{text}; the model's window is unknown"
+    left = f"{budget.free:,} free" if budget.free >= 0 else f"{-budget.free:,} too many"
+    return f"{text}; {1 - budget.free / budget.window:.0%} of a window of {budget.window:,}, {left}"
 
 
 def _caveats(call: Call) -> str | None:

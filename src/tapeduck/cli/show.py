@@ -14,22 +14,36 @@ if TYPE_CHECKING:
 @click.argument("wanted", metavar="ID")
 @click.option("--request", is_flag=True, help="Print the exact request body, and nothing else.")
 @click.option("--response", is_flag=True, help="Print the exact response body, and nothing else.")
+@click.option("--full", is_flag=True, help="Print a conversation's messages whole.")
 @site_options
-def command(site: Site, wanted: str, request: bool, response: bool) -> None:
+def command(site: Site, wanted: str, request: bool, response: bool, full: bool) -> None:
     """Show a call or a conversation.
 
-    ID may be shortened to a unique ending.
+    A call comes with all that made its input, and its token budget. A conversation is a tree with
+    each message once. ID may be shortened to a unique ending.
     """
     from tapeduck.cli.call_view import print_call
+    from tapeduck.cli.tree_view import print_tree
+    from tapeduck.replay.diagnose.budget import window_of
+    from tapeduck.replay.diagnose.loading import load_findings, load_tree
 
     if request and response:
         raise UsageError("Give --request or --response, not both.")
     archive = site.open()
-    call = archive.call(wanted)
     if request or response:
+        call = archive.call(wanted)
         _write_body(call, call.request if request else call.response)
+        return
+    conversation = archive.find_id("conversation", wanted)
+    if conversation != wanted and (call_id := archive.find_id("call", wanted)):
+        call = archive.call(call_id)
+        print_call(call, window_of(call, archive.pricing.window), load_findings(archive, "call_id", call_id))
+    elif conversation:
+        print_tree(load_tree(archive, conversation), full=full)
     else:
-        print_call(call)
+        raise UsageError(
+            f"No call or conversation has an id that ends with {wanted!r}. `tapeduck calls` lists them."
+        )
 
 
 def _write_body(call: "Call", body: bytes | None) -> None:

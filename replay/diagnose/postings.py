@@ -1,0 +1,67 @@
+"""Which nodes bear which mark.
+
+Marks are random, so writing each to its place in a large table would cost a page apiece. Recent ones
+wait in memory, backed by a log that is only appended to, and reach the table in sorted bulk. Most
+marks of childless calls are withdrawn before that.
+"""
+
+import sqlite3
+
+import msgspec
+
+SCHEMA = """
+    CREATE TABLE marks (mark INTEGER, node INTEGER, PRIMARY KEY (mark, node)) WITHOUT ROWID;
+    CREATE TABLE recent_marks (changes BLOB);
+"""
+_MOST_RECENT = 60_000
+
+
+class Postings:
+    """Nodes must be marked in the order of their numbers."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db, self._run = db, db.cursor().execute
+        self._recent: dict[int, list[int]] = {}
+        self._unsaved: list[tuple[int, int]] = []
+        """Each a mark and a node. The node is negative where the mark was withdrawn."""
+        for (changes,) in self._run("SELECT changes FROM recent_marks ORDER BY rowid").fetchall():
+            for mark, node in msgspec.msgpack.decode(changes):
+                (self.add if node > 0 else self.remove)(mark, abs(node))
+        self._logged, self._unsaved = len(self._unsaved), []
+
+    def add(self, mark: int, node: int) -> None:
+        nodes = self._recent.setdefault(mark, [])
+        if not nodes or nodes[-1] != node:
+            nodes.append(node)
+            self._unsaved.append((mark, node))
+
+    def remove(self, mark: int, node: int) -> None:
+        nodes = self._recent.get(mark, [])
+        if node not in nodes:
+            self._run("DELETE FROM marks WHERE mark = ? AND node = ?", (mark, node))
+            return
+        nodes.remove(node)
+        self._unsaved.append((mark, -node))
+        if not nodes:
+            del self._recent[mark]
+
+    def latest(self, mark: int, limit: int) -> list[int]:
+        nodes = self._recent.get(mark, [])[: -limit - 1 : -1]
+        if len(nodes) < limit:
+            older = "SELECT node FROM marks WHERE mark = ? ORDER BY node DESC LIMIT ?"
+            for (node,) in self._run(older, (mark, limit - len(nodes))):
+                nodes.append(node)
+        return nodes
+
+    def save(self) -> None:
+        """To the log, in the open transaction."""
+        if self._unsaved:
+            self._run("INSERT INTO recent_marks VALUES (?)", (msgspec.msgpack.encode(self._unsaved),))
+            self._logged, self._unsaved = self._logged + len(self._unsaved), []
+
+    def settle_if_due(self) -> None:
+        if self._logged + len(self._unsaved) >= _MOST_RECENT:
+            rows = [(mark, node) for mark in sorted(self._recent) for node in self._recent[mark]]
+            self._db.executemany("INSERT OR IGNORE INTO marks VALUES (?, ?)", rows)
+            self._run("DELETE FROM recent_marks")
+            self._recent, self._unsaved, self._logged = {}, [], 0
