@@ -1,5 +1,10 @@
-"""The recording of one call. Each method journals before the proxy passes the same bytes on."""
+"""The recording of one call. Each method journals before the proxy passes the same bytes on.
 
+The one exception: under load, events from the middle of a stream wait a moment, to share an append.
+No client takes a stream for complete at those.
+"""
+
+import re
 import time
 
 from msgspec.msgpack import Encoder
@@ -10,8 +15,11 @@ from tapeduck.store.ids import new_id
 from tapeduck.store.journal.format import End, Kind, RequestHead, ResponseHead, pack
 from tapeduck.store.records import Ending, Headers, header
 from tapeduck.store.wire.compression import Undecodable, decompress, is_encoded
+from tapeduck.store.wire.endpoints import classify
 
 _ERROR_BODY_BYTES = 1 << 20
+_HELD_CHUNK_BYTES = 4096
+_FINAL = re.compile(rb"\[DONE]|response\.(?:completed|incomplete|failed)")
 _encode = Encoder().encode
 
 
@@ -29,6 +37,9 @@ class Tape:
         self._request_masker = self._response_masker = Masker(secrets, BODY_KEY_LENGTH)
         self._encoded_error: tuple[str, bytearray] | None = None
         self._size = 0
+        self._may_hold = False
+        self._held: list[bytes] = []
+        self._arrivals: list[tuple[int, float]] = []
         self._begun = self._request_is_whole = self._cut = False
 
     def request(self, chunk: bytes, *, last: bool) -> None:
@@ -62,12 +73,26 @@ class Tape:
                 headers = tuple(pair for pair in headers if pair[0].lower() != "content-encoding")
         head = self._pack(Kind.RESPONSE, _encode(ResponseHead(status, headers)))
         if whole is None:
+            self._may_hold = status == 200 and classify(self._head.method, self._head.path) != "other"
             self._append(head)
         else:
             self.end("complete", last=whole, before=head)
 
     def chunk(self, chunk: bytes) -> None:
-        if not self._ended and (record := self._response_body(chunk, last=False)):
+        if self._ended:
+            return
+        # Once a chunk ends inside an event, a final one could slip by in halves.
+        self._may_hold = self._may_hold and chunk.endswith(b"\n\n") and not _FINAL.search(chunk)
+        if self._may_hold and len(chunk) < _HELD_CHUNK_BYTES and self._recorder.hold(self):
+            self._held.append(chunk)
+            self._arrivals.append((len(chunk), time.time()))
+            return
+        if records := self._release() + self._response_body(chunk, last=False):
+            self._append(records)
+
+    def flush(self) -> None:
+        """Journals the chunks that were held."""
+        if record := self._release():
             self._append(record)
 
     def end(
@@ -82,7 +107,7 @@ class Tape:
         self._cut |= not self._request_is_whole
         if ending == "client_left" and self._recorder.is_stopping:
             ending = "interrupted"  # it was we who hung up
-        body = self._response_body(last, last=True)
+        body = self._release() + self._response_body(last, last=True)
         masked = self._request_masker.masked or self._response_masker.masked
         self._append(
             before + body + self._pack(Kind.END, _encode(End(ending, self._size, error, masked, self._cut)))
@@ -92,7 +117,16 @@ class Tape:
         end = End("interrupted", self._size, "the rest of the call could not be recorded", cut=True)
         return self._pack(Kind.END, _encode(end))
 
-    def _response_body(self, chunk: bytes, *, last: bool) -> bytes:
+    def _release(self) -> bytes:
+        if not self._held:
+            return b""
+        record = self._response_body(b"".join(self._held), last=False, arrivals=self._arrivals)
+        self._held, self._arrivals = [], []
+        return record
+
+    def _response_body(
+        self, chunk: bytes, *, last: bool, arrivals: list[tuple[int, float]] | None = None
+    ) -> bytes:
         if self._encoded_error is not None:
             # A key cannot be found in compressed bytes, so an error is held and recorded plain.
             encoding, held = self._encoded_error
@@ -105,7 +139,8 @@ class Tape:
                 chunk = bytes(held)
         body = self._capped(self._response_masker.feed(chunk, last=last), self._response_room)
         self._response_room -= len(body)
-        return body and self._pack(Kind.RESPONSE_BODY, body=body)
+        meta = _encode(arrivals) if arrivals and len(body) == len(chunk) else b""
+        return body and self._pack(Kind.RESPONSE_BODY, meta, body)
 
     def _capped(self, body: bytes, room: int) -> bytes:
         if len(body) <= room:

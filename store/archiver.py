@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 Observer = Callable[[Sequence[Call], Sequence[Row]], None]
 
-_BATCH_BYTES = 24 << 20
+_BATCH_BYTES = 48 << 20
 _BATCH_ENTRIES = 2000
 
 

@@ -185,7 +185,7 @@ def _content(
 ) -> dict[str, Any]:
     return {
         "request": sent,
-        "request_sha256": sha256(sent).hexdigest(),
+        "request_sha256": request.sha256 or sha256(sent).hexdigest(),
         "request_bytes": len(sent),
         "params": params,
         "messages": request.messages,
@@ -235,4 +235,4 @@ def _outcome(exchange: Exchange, endpoint: Endpoint, reply: Reply) -> tuple[Outc
 def _arrival(offset: int | None, sizes: Sequence[int], times: Sequence[float]) -> float | None:
     if offset is None or not sizes:
         return None
-    return times[bisect_left(list(accumulate(sizes)), offset)]
+    return max(0.0, round(times[bisect_left(list(accumulate(sizes)), offset)], 2))

@@ -172,6 +172,6 @@ class Row(Struct, frozen=True):
 def header(headers: Headers, name: str) -> str | None:
     """The first value of the header with this lower-case name."""
     for key, value in headers:
-        if key.lower() == name:
+        if len(key) == len(name) and key.lower() == name:
             return value
     return None

@@ -1,1 +1,1 @@
-"""What the proxy benchmarks share: made-up traffic, a gateway, a load generator, and the relays under test."""
+"""What the benchmarks share: made-up traffic, a gateway, a load generator, and the relays under test."""

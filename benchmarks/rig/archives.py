@@ -1,4 +1,4 @@
-"""Large archives, made quickly: 10,000 calls go through the real archiver, and SQL repeats them day by day."""
+"""Large archives, made quickly: 10,000 calls go through the archiver, and SQL repeats them day by day."""
 
 from datetime import UTC, datetime, timedelta
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A load generator on raw sockets, bounded in count and time. It sends the headers that the openai SDK does."""
+"""A load generator on raw sockets, bounded in count and time. It sends the openai SDK's headers."""
 
 import asyncio
 import re
@@ -15,7 +15,8 @@ _HEAD = (
     b"Connection: keep-alive\r\nAccept: application/json\r\nContent-Type: application/json\r\n"
     b"User-Agent: OpenAI/Python 3.76.1\r\nX-Stainless-Lang: python\r\nX-Stainless-Package-Version: 3.76.1\r\n"
     b"X-Stainless-OS: Linux\r\nX-Stainless-Arch: x64\r\nX-Stainless-Runtime: CPython\r\n"
-    b"X-Stainless-Runtime-Version: 3.11.7\r\nAuthorization: Bearer sk-bench-0123456789abcdefghijklmnopqrstuvwxyz\r\n"
+    b"X-Stainless-Runtime-Version: 3.11.7\r\n"
+    b"Authorization: Bearer sk-bench-0123456789abcdefghijklmnopqrstuvwxyz\r\n"
     b"X-Stainless-Async: false\r\nx-stainless-retry-count: 0\r\nX-Reply: %d\r\n%sContent-Length: %d\r\n\r\n"
 )
 _LENGTH = re.compile(rb"(?i)content-length: *(\d+)")

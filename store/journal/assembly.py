@@ -2,6 +2,7 @@
 
 import os
 from datetime import UTC, datetime
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from tapeduck.store.records import Exchange
 _HELD_BYTES = 128 << 10
 _read_request = Decoder(RequestHead).decode
 _read_response = Decoder(ResponseHead).decode
+_read_arrivals = Decoder(list[tuple[int, float]]).decode
 read_end = Decoder(End).decode
 
 
@@ -26,13 +28,13 @@ class _Span(NamedTuple):
 
 class OpenCall:
     __slots__ = (
+        "_arrivals",
         "_head",
         "_received",
         "_response",
         "_sent",
         "_size",
         "_started",
-        "_times",
         "last",
         "segments",
     )
@@ -43,7 +45,7 @@ class OpenCall:
         self._response: ResponseHead | None = None
         self._sent: list[bytes | _Span] = [first.body]
         self._received: list[bytes | _Span] = []
-        self._times: list[float] = []
+        self._arrivals: list[tuple[int, float]] = []
         self._size = len(first.body)
         self.segments = {segment}
 
@@ -57,9 +59,9 @@ class OpenCall:
             body = record.body if self._size < _HELD_BYTES else _Span(segment, record.end - size, size)
             if record.kind == Kind.REQUEST_BODY:
                 self._sent.append(body)
-            else:
-                self._received.append(body)
-                self._times.append(self._ms(record.time))
+                return
+            self._received.append(body)
+            self._arrivals += _read_arrivals(record.meta) if record.meta else [(size, record.time)]
 
     def finish(self, call_id: bytes, end: End | None, at: float | None) -> Exchange:
         """Without an `end`, the call was interrupted, and how long it took is unknown."""
@@ -76,8 +78,8 @@ class OpenCall:
             request=b"".join(self._load(self._sent)),
             status=response.status if response else None,
             response_headers=response.headers if response else (),
-            chunks=self._load(self._received),
-            chunk_ms=tuple(self._times),
+            chunks=self._chunks(),
+            chunk_ms=tuple([(time - self._started) * 1000 for _, time in self._arrivals]),
             duration_ms=None if at is None else self._ms(at),
             ending=end.ending if end else "interrupted",
             error=end.error if end else None,
@@ -88,6 +90,14 @@ class OpenCall:
             cut=incomplete or bool(end and end.cut),
             notes=("part of the call is missing from the journal",) if incomplete else (),
         )
+
+    def _chunks(self) -> tuple[bytes, ...]:
+        parts = self._load(self._received)
+        if len(parts) == len(self._arrivals):
+            return parts
+        body = b"".join(parts)
+        ends = accumulate([size for size, _ in self._arrivals], initial=0)
+        return tuple([body[start:end] for start, end in pairwise(ends)])
 
     def _ms(self, time: float) -> float:
         return max(0.0, round((time - self._started) * 1000, 2))

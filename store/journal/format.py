@@ -35,7 +35,7 @@ class Kind(IntEnum):
     REQUEST = 1  # meta: RequestHead
     REQUEST_BODY = 2
     RESPONSE = 3  # meta: ResponseHead
-    RESPONSE_BODY = 4
+    RESPONSE_BODY = 4  # meta, if the body is several chunks: the size and time of each
     END = 5  # meta: End
     CALL = 6  # body: a whole Call, as from an import
     ROW = 7  # body: a Row

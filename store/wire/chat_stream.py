@@ -1,6 +1,9 @@
 """Folding the chunks of a chat or legacy completion into the object that a plain call returns."""
 
-from typing import Any
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.json import Decoder
 
 from tapeduck.store.wire.jsontext import as_count, as_object, as_objects, as_text, to_column
 from tapeduck.store.wire.messages import REASONING_PARTS, content_of
@@ -20,14 +23,44 @@ def split_parts(content: list[Any]) -> tuple[str, str]:
     return content_of({"content": content})[0] or "", "".join(thoughts)
 
 
+class _TextDelta(Struct, forbid_unknown_fields=True, gc=False):
+    content: str
+
+
+class _TextChoice(Struct, gc=False):
+    delta: _TextDelta
+    index: Literal[0] = 0
+    finish_reason: None = None
+
+
+class _TextChunk(Struct, gc=False):
+    choices: tuple[_TextChoice]
+    usage: None = None
+    error: None = None
+
+
+_read_text_chunk = Decoder(_TextChunk).decode
+
+
 class ChatStream:
     def __init__(self) -> None:
         self._top: dict[str, Any] = {}
         self._choices: dict[int, _Choice] = {}
+        self._reply: list[str] | None = None
 
     @property
     def finished(self) -> bool:
         return bool(self._choices) and all(choice.finish_reason for choice in self._choices.values())
+
+    def add_text(self, data: bytes) -> bool:
+        """A short cut for the chunks in mid-reply that only add text. Returns False for any other."""
+        if self._reply is None:
+            return False
+        try:
+            self._reply.append(_read_text_chunk(data).choices[0].delta.content)
+        except (ValueError, RecursionError):
+            return False
+        return True
 
     def add(self, chunk: dict[str, Any]) -> bool:
         """Returns whether the chunk held a token."""
@@ -41,6 +74,8 @@ class ChatStream:
                     has_token |= self._choices[index].add(choice)
             elif value and not (name in _FIRST_WINS and name in self._top):
                 self._top[name] = value
+        if has_token and "id" in self._top and "model" in self._top and 0 in self._choices:
+            self._reply = self._choices[0].texts.get("content")
         return has_token
 
     def result(self) -> dict[str, Any]:
@@ -52,7 +87,7 @@ class ChatStream:
 class _Choice:
     def __init__(self) -> None:
         self.finish_reason: Any = None
-        self._texts: dict[str, list[str]] = {}
+        self.texts: dict[str, list[str]] = {}
         self._calls: list[_ToolCall] = []
         self._by_index: dict[int, _ToolCall] = {}
         self._legacy_call: _ToolCall | None = None
@@ -80,7 +115,7 @@ class _Choice:
         return has_token
 
     def result(self) -> dict[str, Any]:
-        texts = {name: "".join(parts) for name, parts in self._texts.items()}
+        texts = {name: "".join(parts) for name, parts in self.texts.items()}
         if "text" in texts:
             return {"text": texts["text"], "finish_reason": self.finish_reason}
         message: dict[str, Any] = {"role": "assistant", "content": None, **texts}
@@ -93,7 +128,7 @@ class _Choice:
     def _append(self, name: str, text: Any) -> bool:
         if not isinstance(text, str):
             return False
-        self._texts.setdefault(name, []).append(text)
+        self.texts.setdefault(name, []).append(text)
         return bool(text)
 
     def _call_for(self, part: dict[str, Any]) -> "_ToolCall":

@@ -27,17 +27,25 @@ def split(body: bytes, messages: Sequence[Message], tools: Message | None) -> Fr
         return Frame(body, None)
     instructions, history = _parts(messages)
     separator = b","
-    if history and (start := body.find(history[0])) >= 0:
-        if gap := _SEPARATOR.match(body, start + len(history[0])):
-            separator = gap[0]
-        joined = separator.join(history)
-        if body.startswith(joined, start):
-            body = body[:start] + HISTORY + body[start + len(joined) :]
+    if history and (found := locate(body, history)):
+        start, end, separator = found
+        body = body[:start] + HISTORY + body[end:]
     if tools and tools.raw:
         body = body.replace(tools.raw, TOOLS, 1)
     if instructions:
         body = body.replace(instructions, INSTRUCTIONS, 1)
     return Frame(body, separator)
+
+
+def locate(body: bytes, slices: Sequence[bytes], after: int = 0) -> tuple[int, int, bytes] | None:
+    """Where the slices stand in a row: the start, the end, and the one separator between them."""
+    start = body.find(slices[0], after)
+    if start < 0:
+        return None
+    gap = _SEPARATOR.match(body, start + len(slices[0]))
+    separator = gap[0] if gap else b","
+    joined = separator.join(slices)
+    return (start, start + len(joined), separator) if body.startswith(joined, start) else None
 
 
 def join(frame: Frame, messages: Sequence[Message], tools: Message | None) -> bytes:

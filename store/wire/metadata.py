@@ -4,6 +4,7 @@ A malformed value never fails: it is kept as text, with a note.
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -40,6 +41,7 @@ TAG_HEADERS = ("langfuse-tags", "x-litellm-tags", "x-portkey-metadata", "x-taped
 
 _PROPERTY_PREFIX = "helicone-property-"
 _ENCODED_PREFIX = "UTF-8''"  # RFC 8187, as tapeduck.headers() writes text that is not ASCII
+_BODY_FIELDS = frozenset({"metadata", "conversation", "session_id", "user", "safety_identifier"})
 _PLACEHOLDERS = frozenset({"", "null", "undefined", "none"})
 
 
@@ -58,7 +60,27 @@ class Metadata(Struct, frozen=True, kw_only=True):
 
 
 def read_metadata(request_headers: Headers, params: dict[str, Any]) -> Metadata:
-    headers = {name.lower(): value for name, value in reversed(request_headers)}
+    headers = {known: value for name, value in reversed(request_headers) if (known := _known(name))}
+    if len(headers) <= 1 and _BODY_FIELDS.isdisjoint(params):
+        return _from_headers_alone(*headers.items())
+    return _read(headers, params)
+
+
+@lru_cache(maxsize=8)
+def _from_headers_alone(*headers: tuple[str, str]) -> Metadata:
+    """Many apps send no metadata, and their SDK only its retry count."""
+    return _read(dict(headers), {})
+
+
+@lru_cache(maxsize=1024)
+def _known(name: str) -> str | None:
+    """The lower-case name of a header that is read here."""
+    name = name.lower()
+    others = (*CONVERSATION_HEADERS, *USER_HEADERS, *TAG_HEADERS, "traceparent", "x-stainless-retry-count")
+    return name if name in others or name.startswith((PREFIX, _PROPERTY_PREFIX)) else None
+
+
+def _read(headers: dict[str, str], params: dict[str, Any]) -> Metadata:
     notes: list[str] = []
     body = as_object(params.get("metadata"))
     conversation = params.get("conversation")

@@ -77,6 +77,8 @@ def read_reply(endpoint: Endpoint, body: bytes, status: int | None = 200, media:
 
 def _fold(reply: Reply, stream: ChatStream | ResponsesStream, body: bytes) -> None:
     for event in sse.events(body):
+        if isinstance(stream, ChatStream) and stream.add_text(event.data):
+            continue
         if event.data.strip() == sse.DONE:
             reply.closed = True
             continue

@@ -1,22 +1,27 @@
 """Reading a request body, without parsing again the messages that a conversation has sent before."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
 from tapeduck.store.records import Endpoint, Message
+from tapeduck.store.wire.frame import locate
 from tapeduck.store.wire.jsontext import NotJSON, TooDeep, as_text, loads
 from tapeduck.store.wire.messages import TOOLS_ROLE, read_message, read_tools
+from tapeduck.store.wire.stems import NO_STEM, SHORTEST, Stem, Stems
 
 _HISTORY_FIELD = {"chat": "messages", "responses": "input"}
 _PROMPT_FIELD = {"completions": "prompt", "embeddings": "input"}
 
 _object_slices = Decoder(dict[str, Raw]).decode
 _array_slices = Decoder(list[Raw]).decode
+_STEM_MARKER = b'"%s"' % os.urandom(16).hex().encode()
 _PUNCTUATION = re.compile(r"[\s,:]*")
 
 
@@ -26,12 +31,15 @@ class Request(Struct, frozen=True, kw_only=True):
     """Every field but the model, the tools and the prompt or messages."""
     messages: tuple[Message, ...] = ()
     tools: Message | None = None
+    sha256: str | None = None
+    """Of the whole body."""
 
 
 class MessageCache:
     """Messages by their bytes. Two generations bound its size at no cost to a hit."""
 
     def __init__(self, capacity: int = 16 << 20) -> None:
+        self.stems = Stems()
         self._capacity = capacity
         self._size = 0
         self._young: dict[bytes, Message] = {}
@@ -57,25 +65,55 @@ class MessageCache:
 
 def read_request(endpoint: Endpoint, body: bytes, cache: MessageCache) -> Request:
     """Raises NotJSON, with the reason, if the body is not a JSON object in UTF-8."""
-    fields = _fields(body)
-    messages: list[Message] = []
-    tools = None
+    name = _HISTORY_FIELD.get(endpoint)
+    stem = cache.stems.take(body) if name and len(body) > SHORTEST else NO_STEM
+    fields, slices, stem = _slices(body, name, stem)
+    history = stem.messages + cache.read_all(slices)
+    stem = _grown(stem, body, slices, history)
+    if len(stem.prefix) >= SHORTEST:
+        cache.stems.put(stem)
+    digest = stem.digest.copy()
+    digest.update(memoryview(body)[len(stem.prefix) :])
+
+    # A bare string is a message too: Responses `instructions` and `input`, and a legacy `prompt`.
     if endpoint == "responses" and _starts(fields.get("instructions"), b'"'):
-        messages.append(cache.read(bytes(fields.pop("instructions")), "system"))
-    if history := _HISTORY_FIELD.get(endpoint):
-        if _starts(fields.get(history), b"["):
-            messages += cache.read_all(_elements(fields.pop(history)))
-        elif _starts(fields.get(history), b'"'):
-            messages.append(cache.read(bytes(fields.pop(history))))
-        if _starts(fields.get("tools"), b"["):
-            tools = cache.read(bytes(fields.pop("tools")), TOOLS_ROLE)
-    elif endpoint in _PROMPT_FIELD:
-        prompt = fields.pop(_PROMPT_FIELD[endpoint], None)
-        if endpoint == "completions" and prompt is not None and _starts(prompt, b'"'):
-            messages.append(cache.read(bytes(prompt)))
-    params = {name: loads(bytes(raw)) for name, raw in fields.items()}
+        history.insert(0, cache.read(bytes(fields.pop("instructions")), "system"))
+    prompt = name or _PROMPT_FIELD.get(endpoint, "")
+    if endpoint != "embeddings" and _starts(fields.get(prompt), b'"'):
+        history.append(cache.read(bytes(fields[prompt])))
+    fields.pop(prompt, None)
+    tools = cache.read(bytes(fields.pop("tools")), TOOLS_ROLE) if _starts(fields.get("tools"), b"[") else None
+    params = {key: loads(bytes(raw)) for key, raw in fields.items()}
     model = as_text(params.pop("model", None))
-    return Request(model=model, params=params, messages=tuple(messages), tools=tools)
+    return Request(
+        model=model, params=params, messages=tuple(history), tools=tools, sha256=digest.hexdigest()
+    )
+
+
+def _slices(body: bytes, name: str | None, stem: Stem) -> tuple[dict[str, Raw], list[bytes], Stem]:
+    """The body's fields, the messages in the field `name` that follow the stem, and the stem if it fits."""
+    if stem is NO_STEM:
+        fields = _fields(body)
+        return fields, _elements(fields[name]) if name and _starts(fields.get(name), b"[") else [], stem
+    # A marker stands in for the stem's messages. That it comes out first proves that they do.
+    shortened = b"".join([body[: stem.history_at], _STEM_MARKER, b",", body[len(stem.prefix) :]])
+    with suppress(NotJSON):
+        fields, slices, _ = _slices(shortened, name, NO_STEM)
+        if slices[:1] == [_STEM_MARKER]:
+            return fields, slices[1:], stem
+    return _slices(body, name, NO_STEM)
+
+
+def _grown(stem: Stem, body: bytes, slices: list[bytes], history: list[Message]) -> Stem:
+    """The stem of this body."""
+    known = len(stem.prefix)
+    found = locate(body, slices, known) if len(slices) > 1 and len(body) > SHORTEST else None
+    if found is None or (known and found[0] != known):
+        return stem
+    prefix = body[: found[1] - len(slices[-1])]
+    digest = stem.digest.copy()
+    digest.update(memoryview(prefix)[known:])
+    return Stem(prefix, stem.history_at or found[0], history[:-1], digest)
 
 
 def _starts(raw: Raw | None, opener: bytes) -> bool:

@@ -1,6 +1,7 @@
 """Server-sent events, framed on bytes. Only CR and LF end a line, so U+2028 stays text."""
 
 from collections.abc import Iterator
+from itertools import accumulate, repeat
 from typing import NamedTuple
 
 DONE = b"[DONE]"
@@ -16,6 +17,26 @@ class Event(NamedTuple):
 
 def events(stream: bytes) -> Iterator[Event]:
     """The events that hold data. The last one needs no blank line after it."""
+    if _is_simple(stream):
+        blocks = stream[:-2].split(b"\n\n")
+        ends = accumulate([len(block) + 2 for block in blocks[1:]], initial=len(blocks[0]))
+        return map(Event._make, zip(repeat(None), [block[6:] for block in blocks], ends))
+    return _line_by_line(stream)
+
+
+def _is_simple(stream: bytes) -> bool:
+    """Whether every event is one `data: ` line, as in nearly all chat streams."""
+    count = stream.count(b"\n\ndata: ") + 1
+    return (
+        stream.startswith(b"data: ")
+        and stream.endswith(b"\n\n")
+        and stream.count(b"\n") == 2 * count
+        and b"\r" not in stream
+        and b"data: \n" not in stream
+    )
+
+
+def _line_by_line(stream: bytes) -> Iterator[Event]:
     offset = end = len(_BOM) if stream.startswith(_BOM) else 0
     name: bytes | None = None
     data: list[bytes] = []

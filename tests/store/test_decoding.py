@@ -1,4 +1,5 @@
 import gzip
+import hashlib
 import json
 
 import brotli
@@ -297,3 +298,23 @@ def test_a_reply_has_the_hash_that_its_echo_will_have():
     )
     assert first.reply_hashes == (second.messages[0].hash,)
     assert second.messages[1].hash not in first.reply_hashes
+
+
+@given(
+    st.lists(st.sampled_from(["grow", "edit", "retry", "clip", "respace", "echo", "break"]), max_size=8),
+    st.data(),
+)
+def test_remembering_earlier_requests_never_changes_what_a_request_means(steps, data):
+    remembering, history, before, gap = Decoder(), [user("x" * 9000), assistant("ok"), user("first")], {}, ","
+    for number, step in enumerate(["retry", *steps]):
+        if step == "grow":
+            history = [*history, assistant("é" * data.draw(st.integers(0, 2000))), user(str(number))]
+        history = {"edit": [*history[:-1], user(f"edit {number}")], "clip": history[1:] or history}.get(
+            step, history
+        )
+        gap = gap + " " if step == "respace" else gap
+        before = {"echo": history} if step == "echo" else before
+        body = json.dumps({**before, "messages": history, "model": step}, separators=(gap, ":")).encode()
+        sent = exchange(body[:-3] if step == "break" else body, completion("Hi"))
+        assert remembering.decode(sent) == Decoder().decode(sent)
+        assert remembering.decode(sent).request_sha256 == hashlib.sha256(sent.request).hexdigest()

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -65,7 +67,7 @@ def test_a_corrupt_record_is_set_aside_and_reported(archive, run):
     assert "1 call" in run("status").stdout.split("lost")[1]
 
 
-def test_a_call_that_lost_a_chunk_is_marked_cut(archive):
+async def test_a_call_that_lost_a_chunk_is_marked_cut(archive):
     recorder = write_calls(archive.folder, 0)
     tape = begin(recorder, "Hi")
     tape.response(200, ())
@@ -85,7 +87,7 @@ def test_a_call_that_lost_a_chunk_is_marked_cut(archive):
     )
 
 
-def test_an_open_call_outlives_archivers_and_segments(archive, monkeypatch):
+async def test_an_open_call_outlives_archivers_and_segments(archive, monkeypatch):
     monkeypatch.setattr(writer, "SEGMENT_SECONDS", 0)
     monkeypatch.setattr(writer, "SYNC_SECONDS", 0.01)
     monkeypatch.setattr(reader, "_WINDOW", 1000)
@@ -127,3 +129,26 @@ def test_a_journal_from_a_newer_version_is_refused_and_kept(archive):
     with pytest.raises(UsageError, match="format 2"):
         archive.catch_up()
     assert segment.exists()
+
+
+async def test_under_load_chunks_share_appends_but_the_final_event_never_waits(archive, monkeypatch):
+    monkeypatch.setattr("tapeduck.proxy.recorder.INLINE_CHUNKS", 1)
+    recorder, events = write_calls(archive.folder, 0), traffic.stream("one ", "two ", "three")
+    halves = [*events[:-1], events[-1][:9], events[-1][9:]]
+    for chunks in (events, halves, events[:3]):
+        tape = begin(recorder, "Hi")
+        tape.response(200, ())
+        for chunk in chunks:
+            tape.chunk(chunk)
+    (segment,) = archive.folder.journal.glob("*.log")
+    assert [segment.read_bytes().count(word) for word in (b"two ", b"NE]")] == [2, 2]
+    while segment.read_bytes().count(b"two ") < 3:
+        await asyncio.sleep(0.01)
+    recorder.close()
+
+    archive.catch_up()
+    assert [(call.outcome, call.chunk_sizes) for call in archive.calls()] == [
+        ("ok", tuple(map(len, events))),
+        ("ok", tuple(map(len, halves))),
+        ("interrupted", tuple(map(len, events[:3]))),
+    ]

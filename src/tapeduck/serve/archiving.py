@@ -1,5 +1,6 @@
 """The archiver's process."""
 
+import gc
 import os
 
 from tapeduck.serve.children import be_child
@@ -16,6 +17,8 @@ def main() -> None:
     from tapeduck.store.service import ArchiverService
     from tapeduck.wiring import analyst_for
 
+    gc.freeze()
+    gc.set_threshold(50_000)  # a batch is many objects and no cycles
     ArchiverService(Folder.at(config.archive), config, analyst_for(config), log.calls).run(stop)
 
 
