@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tapeduck.replay.diagnose.node import STRAY, Node
 from tapeduck.replay.diagnose.prompt import ASSISTANT, Keys, Prompt
-from tapeduck.store.wire.messages import RESULT, TOOL_CALL, USER
+from tapeduck.store.wire.messages import RESULT, USER
 
 Block = tuple[int, int, int]
 """A stretch that two lists share: where it starts in each, and its length."""
@@ -140,7 +140,7 @@ def _differences(parent: Node, prompt: Prompt, said: Keys, before: Keys, known: 
 
     missing = [at for lost, _, _ in spots for at in lost]
     unplaced = [at for _, new, _ in spots for at in new]
-    found = _moves(prompt, said, before, known, missing, unplaced)
+    found = _moves(prompt, said, before, known, missing, unplaced, len(before) - len(parent.sent))
     for index, at in found.items():
         places[index] = known[at]
     settled = found.keys() | _restore(prompt, said, known, places, [i for i in unplaced if i not in found])
@@ -159,7 +159,13 @@ def _differences(parent: Node, prompt: Prompt, said: Keys, before: Keys, known: 
 
 
 def _moves(
-    prompt: Prompt, said: Keys, before: Keys, known: Sequence[int], missing: list[int], unplaced: list[int]
+    prompt: Prompt,
+    said: Keys,
+    before: Keys,
+    known: Sequence[int],
+    missing: list[int],
+    unplaced: list[int],
+    replied: int,
 ) -> dict[int, int]:
     """Pairs messages that left one spot with those that turned up in another."""
     waiting = defaultdict(list)
@@ -167,9 +173,11 @@ def _moves(
         if known[at] == STRAY or not is_loose(said, known[at]):
             waiting[before[at]].append(at)
     # Where the history shrank, a last "yes" is a new one, and not the old one that fell out.
-    # So is a result that follows its call, however common it is.
-    is_tool_step = prompt.closed > 0 and prompt.keys[prompt.closed - 1][0] == TOOL_CALL
-    stop = len(prompt.keys) if len(prompt.keys) > len(before) and not is_tool_step else _answered(prompt)
+    stop = _answered(prompt)
+    if len(prompt.keys) > len(before):
+        # So are the results of the last reply's calls, however common they are.
+        calls = sum(len(m.tool_call_ids) for m in prompt.messages[: prompt.closed][-max(replied, 1) :])
+        stop = max(stop, len(prompt.keys) - calls)
     return {i: waiting[prompt.keys[i]].pop() for i in unplaced if i < stop and waiting.get(prompt.keys[i])}
 
 

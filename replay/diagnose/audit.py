@@ -62,12 +62,12 @@ def check_archive(
     if archive.folder.writable and (since := archive.query(unlinked).rows[0][0]):
         relink(archive, settings, since)
     selection = archive.resolve(selection or Selection())
-    # Calls that are archived from here on are left to the archiver.
     stored, custom = stored_findings(archive, selection), list(run_sql_checks(archive, settings, selection))
     found = findings_by_call(_with_unseen(_review(archive, settings, selection), stored, settings))
     for finding in custom:
         found.setdefault(finding.call_id, []).append(finding)
-    found = {call_id: found[call_id] for call_id in _selected(archive, selection, list(found))}
+    chosen = _selected(archive, selection, list(found.keys() | stored.keys()))
+    stored, found = ({key: side[key] for key in chosen if key in side} for side in (stored, found))
     if archive.folder.writable and (changed := _changes(stored, found)):
         with archive.journal("check") as journal:
             _write_findings(journal, changed)

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tapeduck.replay.diagnose.align import Change, compare, opening
 from tapeduck.replay.diagnose.evidence import ENOUGH, SURE, weigh
@@ -20,6 +21,7 @@ from tapeduck.store.wire.messages import RESULT, USER
 
 _CANDIDATES = 6
 _LATE_PROBES, _EARLY_PROBES = 8, 3
+_COMMON_OPENING = 4
 _RETRY_MS = 10 * 60 * 1000
 
 
@@ -34,6 +36,8 @@ class Link(Struct, frozen=True, kw_only=True, gc=False):
     """False where the parent might belong to someone else who said the same."""
     forgotten: Node | None = None
     """The conversation's last turn, where the request shares nothing with it."""
+    borrowed: Node | None = None
+    """The previous response, where that is in another conversation."""
 
 
 class Linker:
@@ -45,9 +49,12 @@ class Linker:
         if prompt.is_chained:
             return self._follow_chain(prompt, named)
         scope = scope_of(named, prompt.call.user_id)
+        # A call that failed has used up its parent, but a stranger who opened alike may still be waiting.
+        is_common = not named and prompt.closed <= _COMMON_OPENING
+        first, second = (self._retry, self._extension) if is_common else (self._extension, self._retry)
         return (
-            self._retry(prompt, named, scope)
-            or self._extension(prompt, named, scope)
+            first(prompt, named, scope)
+            or second(prompt, named, scope)
             or self._search(prompt, named)
             or self._afresh(prompt, named)
         )
@@ -69,7 +76,8 @@ class Linker:
             found = [node for node in self._index.latest(named, _CANDIDATES) if node.is_ok and node.turn]
         parent = next((node for node in found if named in (None, node.branch.conversation)), None)
         parent = parent or next((node for node in found if node.branch.inferred), None)
-        return self.under(parent, prompt, named or (parent.branch.conversation if parent else None))
+        link = self.under(parent, prompt, named or (parent.branch.conversation if parent else None))
+        return replace(link, borrowed=found[0]) if found and parent is None else link
 
     def _retry(self, prompt: Prompt, named: str | None, scope: str) -> Link | None:
         """Another try at a question that failed is the same turn."""
@@ -95,7 +103,7 @@ class Linker:
         if not prompt.closed:
             return None
         fitting: list[tuple[Node, Change]] = []
-        tips = self._index.marked(tip_mark(scope, prompt.keys[: prompt.closed]), _CANDIDATES)
+        tips = self._index.marked(tip_mark(scope, prompt.keys[: prompt.closed]), 1 if named else _CANDIDATES)
         for node in map(self._index.node, tips):
             change = compare(node, prompt)
             if change.is_echoed and (named or not any(gap.new for gap in change.gaps[:-1])):

@@ -9,7 +9,7 @@ from tapeduck.replay.diagnose.prompt import KEY_LENGTH, Keys, Prompt
 STRAY = -1
 """The place of a message that was sent, but is no part of what was said on its branch."""
 
-_PROMPT_DRIFT = 0.1
+_PROMPT_DRIFT = 0.05
 
 
 class Setup(Struct, frozen=True, array_like=True, gc=False):

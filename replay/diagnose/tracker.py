@@ -1,5 +1,7 @@
 """Follows calls, in the order in which they ended: links each, checks it, and remembers it."""
 
+import logging
+import sqlite3
 from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import blake2b
@@ -32,6 +34,8 @@ from tapeduck.store.pricing import Pricing
 from tapeduck.store.records import Call
 from tapeduck.store.wire.messages import USER
 
+log = logging.getLogger(__name__)
+
 _INSTRUCTION_CHARS = 25
 
 
@@ -53,6 +57,17 @@ class Tracker:
         """A call that has its links already keeps them."""
         if not is_linkable(call):
             return Review(call, [])
+        try:
+            return self._review(call)
+        except sqlite3.Error:
+            raise
+        except Exception:
+            # One strange call must not cost the others their links.
+            log.exception("Call %s could not be checked, and starts a conversation", call.call_id)
+            named = None if call.inferred else call.conversation_id
+            return Review(call if is_linked(call) else _with_links(call, None, named), [])
+
+    def _review(self, call: Call) -> Review:
         prompt = read_prompt(call)
         link = self._link(prompt)
         scene = self._scene(prompt, link)
@@ -63,7 +78,7 @@ class Tracker:
         if faults:
             faults, known = fresh_faults(faults, known, question)
         if not is_linked(call):
-            call = _with_links(call, link)
+            call = _with_links(call, parent, link.conversation)
         self._remember(scene, grow(scene, call, self._index.next_id, question, known))
         findings = [self._finding(f, call, parent) for f in faults if f.kind not in self._settings.mute]
         return Review(call, findings, _side_calls(scene) if link.siblings else [])
@@ -169,8 +184,7 @@ def without_links(call: Call) -> Call:
     )
 
 
-def _with_links(call: Call, link: Link) -> Call:
-    parent, conversation = link.parent, link.conversation
+def _with_links(call: Call, parent: Node | None, conversation: str | None) -> Call:
     is_named = call.conversation_id is not None and not call.inferred
     if conversation is None and not call.purpose:
         # Derived from the call's id, so that linking again gives the same.

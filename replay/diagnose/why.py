@@ -15,7 +15,7 @@ Verdict = Literal["never_sent", "dropped", "lost_in_summary", "present", "unknow
 Cause = Literal["window", "code_change", "bug", "branch", "unknown"]
 
 _LOSSES = ("history_clipped", "message_dropped", "system_prompt_dropped", "history_rewritten", "tool_pairing")
-_RACES = ("lost_update", "stale_history")
+_FORKS = ("lost_update", "stale_history", "history_clipped")
 
 
 @dataclass(frozen=True)
@@ -120,30 +120,25 @@ def _lost(tree: Tree, turns: Sequence[Turn], offsets: dict[int, int], others: Se
         if made and any(number in offsets for number in made.reply):
             conclusion += " That call's reply has the fact, so the app cut or changed it."
         return replace(_at(turn, "lost_in_summary", conclusion), summary_call_id=writer)
-    window = read_window(turn.call.window_config)
-    # A window that keeps sliding is reported where it first slid.
-    finding = _finding([turn], _LOSSES) or (None if window.limits else _finding(turns, _LOSSES[:1]))
-    start = next((at for at, t in enumerate(turns) if finding in t.findings), len(turns) - 1)
-    old, new = turns[max(start - 1, 0)].call.code_version, turns[start].call.code_version
-    change = (
-        f"the code changed from {old} to {new} at turn {turns[start].call.turn}"
-        if old and new and old != new
-        else ""
-    )
-    cause: Cause
-    if window.limits and not finding and _has_shrunk(turn):
-        cause, why = "window", f"by the declared window, {turn.call.window_config}."
-    elif change:
-        cause, why = (
-            "code_change",
-            f"after {change}." + (f" {finding.kind}: {finding.detail}" if finding else ""),
-        )
-    elif finding:
-        cause = "unknown" if finding.severity == "info" else "bug"
-        why = f"{'perhaps ' * (cause != 'bug')}by a bug, {finding.kind}. {finding.detail}"
-    else:
-        cause, why = "unknown", "where the app changed or left out the message that held it."
+    cause, why, finding = _cause(turns)
     return replace(_at(turn, "dropped", f"Dropped at {_name(turn)} {why}"), cause=cause, finding=finding)
+
+
+def _cause(turns: Sequence[Turn]) -> tuple[Cause, str, Finding | None]:
+    turn = turns[-1]
+    has_window = read_window(turn.call.window_config).limits
+    # A history that keeps sliding is reported where it first slid.
+    finding = _finding([turn], _LOSSES) or (None if has_window else _finding(turns, ["history_clipped"]))
+    if has_window and not finding and _has_shrunk(turn):
+        return "window", f"by the declared window, {turn.call.window_config}.", None
+    start = next((at for at, other in enumerate(turns) if finding in other.findings), len(turns) - 1)
+    old, new = turns[max(start - 1, 0)].call.code_version, turns[start].call.code_version
+    proof = f" {finding.kind} at turn {turns[start].call.turn}: {finding.detail}" if finding else ""
+    if old and new and old != new:
+        return "code_change", f"after the code changed from {old} to {new}.{proof}", finding
+    if finding and finding.severity != "info":
+        return "bug", f"by a bug.{proof}", finding
+    return "unknown", f"where the app changed or left out the message that held it.{proof}", finding
 
 
 def _has_shrunk(turn: Turn) -> bool:
@@ -181,9 +176,7 @@ def _elsewhere(tree: Tree, path: Sequence[int], offsets: dict[int, int], last: S
         return _at(turns[-1], "never_sent", f"Never sent. {where}, so look at the app's input and storage.")
     own = {tree.turns[at].call.call_id for at in tree.path(tree.turns.index(home))}
     fork = next((turn for turn in turns if turn.call.call_id not in own), turns[-1])
-    races = [
-        f for t in turns for f in t.findings if f.related_call_id in own and f.kind in (*_RACES, _LOSSES[0])
-    ]
+    races = [f for t in turns for f in t.findings if f.related_call_id in own and f.kind in _FORKS]
     finding = min(races, key=lambda f: f.severity == "info", default=None)
     said = (
         f"Dropped at {_name(fork)}: it was said at {_name(home)}, "

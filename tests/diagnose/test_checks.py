@@ -281,3 +281,19 @@ def test_any_traffic_gives_a_sound_tree(steps):
             assert call.turn == (None if call.purpose else parent.turn + 1)
         seen[call.call_id] = call
     assert [review.call for review in review_calls(seen.values())] == list(seen.values())
+
+
+def test_a_chain_into_another_users_conversation_is_a_leak(chats):
+    chats.respond(1, "hi", meta={"conversation": "a", "user": "ann"})
+    chats.respond(2, "hi", previous_response_id="resp_1", meta={"conversation": "b", "user": "bob"})
+    assert chats.found() == [(1, "cross_conversation_leak", "error")]
+
+
+def test_a_call_that_cannot_be_checked_spares_the_others(chats, caplog):
+    chats.talk("Ann", 1)
+    chats.talk("Bob", 2)
+    calls = chats.calls()
+    calls[0] = replace(calls[0], reply_hashes=("not a hash",))
+    assert [review.call.turn for review in review_calls(calls)] == [1, 1, 2]
+    assert calls[0].call_id in caplog.text
+    caplog.clear()

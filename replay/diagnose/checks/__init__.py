@@ -16,6 +16,7 @@ OF_ANY_TURN: tuple[Check, ...] = (
     losses.system_prompt_dropped,
     losses.history_forgotten,
     additions.system_prompt_duplicated,
+    additions.foreign_chain,
     session.lost_update,
     session.stale_history,
     session.user_changed,

@@ -33,7 +33,7 @@ def message_duplicated(scene: Scene) -> Iterator[Fault]:
     if is_interjection and not tried:
         yield Fault("message_duplicated", "info", f"{what}. It is short, so the user may have said it twice.")
         return
-    cause = "it is appended to the history twice, such as once when stored and once when sent"
+    cause = "it is appended twice, as by a retry, or once when stored and once when sent"
     if tried:
         cause = "a retry appended it to the history again"
     elif prompt.is_chained:
@@ -64,11 +64,24 @@ def cross_conversation_leak(scene: Scene) -> Iterator[Fault]:
         yield min(leaks, key=lambda fault: SEVERITIES.index(fault.severity))
 
 
+def foreign_chain(scene: Scene) -> Iterator[Fault]:
+    if source := scene.link.borrowed:
+        user, owner = scene.prompt.call.user_id, source.branch.user
+        is_breach = None not in (user, owner) and user != owner
+        whose = "another user's" if is_breach else "another"
+        detail = (
+            f"previous_response_id continues {whose} conversation. Likely cause: "
+            "it is kept in a shared place."
+        )
+        yield Fault("cross_conversation_leak", "error" if is_breach else "info", detail, source)
+
+
 def _leak(scene: Scene, at: int, source: Node) -> Fault | None:
     prompt, parent = scene.prompt, scene.link.parent
     user = prompt.call.user_id or (parent and parent.branch.user)
     is_in_front = any(gap.lead == 0 for gap in scene.link.change.gaps if at in gap.new)
     is_older = parent is None or source.ended <= parent.branch.began
+    is_own = user is not None and user == source.branch.user
     cause = "Likely cause: the history is loaded by user instead of by conversation"
     severity: Severity = "warning"
     if parent is None and _has_unrecorded_replies(scene):
@@ -81,9 +94,11 @@ def _leak(scene: Scene, at: int, source: Node) -> Fault | None:
         )
     elif parent is None and source.branch.inferred:
         return None  # most likely its own start, from before the app gave it an id
-    elif is_in_front or prompt.assembly.get("retrieved") or (is_older and user and source.branch.user):
+    elif prompt.assembly.get("retrieved") or (
+        is_in_front or is_older if is_own else is_in_front and is_older
+    ):
         severity, cause = "info", f"{cause}, unless it is recalled on purpose"
-    elif not (user and source.branch.user):
+    elif not is_own:
         cause = "Likely cause: the history is loaded by the wrong key, or shared between conversations"
     detail = (
         f"The {VOICE_NAMES[prompt.keys[at][0]]} message at position {prompt.position(at)} "

@@ -73,7 +73,7 @@ def state_changed(scene: Scene) -> Iterator[Fault]:
         if new == old or any(name.startswith(f"{outer}.") for outer in gone):
             continue
         gone.append(name)
-        old_type, _, fixed = old.partition(":")
+        old_type = old.partition(":")[0]
         # Inner keys are often data, such as the items of a cart.
         severity: Severity = "info" if "." in name and new is None else "warning"
         if any(key == name or key.startswith(f"{name}.") for key in scene.settings.immutable_state):
@@ -85,7 +85,7 @@ def state_changed(scene: Scene) -> Iterator[Fault]:
                 f"changed from {old_type} to {new.partition(':')[0]}. Likely cause: "
                 "how it is stored and read back"
             )
-        elif fixed or severity == "error":
+        elif severity == "error":
             what = (
                 "changed, though the config calls it immutable. Likely cause: "
                 "another session's state was loaded"

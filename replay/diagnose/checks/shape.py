@@ -116,6 +116,20 @@ def role_sequence(scene: Scene) -> Iterator[Fault]:
                 "or the question has the wrong role."
             )
             yield Fault("role_sequence", "warning", detail, subject="end", is_symptom=True)
-    elif len(added) > 1 and keys[-1][0] == keys[-2][0] == USER and not link.siblings:
-        detail = "The request ends with two user messages in a row, which some providers refuse."
+    elif not link.siblings and (second := _second_question(scene)) is not None:
+        detail = (
+            f"Two user messages stand in a row at position {prompt.position(second)}, "
+            "which some providers refuse."
+        )
         yield Fault("role_sequence", "info", detail, subject="users", is_symptom=True)
+
+
+def _second_question(scene: Scene) -> int | None:
+    """Where a new user message, which replaces nothing, stands beside another."""
+    keys, change = scene.prompt.keys, scene.link.change
+    if change.is_extension and len(change.added) < 2:
+        return None
+    for at in (at for gap in change.gaps if gap.lead and not gap.lost for at in gap.new):
+        if keys[at][0] == USER and USER in (keys[at - 1][0], "".join(keys[at + 1 : at + 2])[:1]):
+            return at
+    return None

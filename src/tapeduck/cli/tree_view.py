@@ -34,10 +34,14 @@ def print_tree(tree: Tree, *, full: bool = False) -> None:
     shown: set[int] = set()
     for index, depth in _in_order(tree):
         margin = "│ " * min(depth, _DEEPEST_INDENT)
-        width = None if full else max(out.width - len(margin) - 20, 20)
+        width = None if full else max(out.width - len(margin) - 26, 20)
         rows = [Text(), _heading(tree, tree.turns[index]), *_body(tree, tree.turns[index], shown, width)]
-        wrapped = [part for row in rows for part in row.wrap(out, max(out.width - len(margin), 20))]
-        out.print(Text("\n").join(Text.assemble((margin, "dim"), part) for part in wrapped), soft_wrap=True)
+        wrapped = [
+            Text.assemble((margin, "dim"), "    " * (number > 0), part)
+            for row in rows
+            for number, part in enumerate(row.wrap(out, max(out.width - len(margin) - 4, 20)))
+        ]
+        out.print(Text("\n").join(wrapped), soft_wrap=True)
 
 
 def _in_order(tree: Tree) -> Iterator[tuple[int, int]]:
