@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+BENCHMARKS ?= overhead throughput size scale replay_rate memory
+
+.PHONY: demo test test-scale lint bench
 
 demo: .venv/.run
 	$(BIN)/tapeduck demo
 
 test: .venv/.dev
 	$(BIN)/pytest -n auto
+
+test-scale: .venv/.dev .venv/.scale
+	$(BIN)/pytest -m scale tests/scale
+
+bench: .venv/.dev
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; echo; done
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -23,6 +31,6 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.%: pyproject.toml | $(BIN)/pip
+.venv/.dev .venv/.scale: .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

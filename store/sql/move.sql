@@ -15,21 +15,19 @@ SELECT {pieces} FROM moving
 WHERE part = 'pieces' AND id IN (SELECT id FROM renamed WHERE id = kept)
 ORDER BY id;
 
-CREATE OR REPLACE TEMP TABLE histories AS
-SELECT file_batch, call_id, list(kept ORDER BY position) AS kept_ids
-FROM (
-    SELECT file_batch, call_id, unnest(message_ids) AS id, unnest(range(len(message_ids))) AS position
-    FROM moving WHERE part = 'call_rows'
-)
-JOIN renamed USING (id)
-GROUP BY ALL;
+-- The files' ids are consecutive, so a list maps them: quicker than joining each message of each call.
+SET VARIABLE before_first = (SELECT min(id) - 1 FROM renamed);
+SET VARIABLE kept_ids = (
+    SELECT list(kept ORDER BY id)
+    FROM (SELECT unnest(range(min(id), max(id) + 1)) AS id FROM renamed) LEFT JOIN renamed USING (id)
+);
 
 INSERT INTO store.call_rows
 SELECT {call_rows} FROM (
-    SELECT moving.* REPLACE (coalesce(kept_ids, []) AS message_ids, renamed.kept AS tools_id)
-    FROM moving
-    LEFT JOIN histories USING (file_batch, call_id)
-    LEFT JOIN renamed ON renamed.id = moving.tools_id
-    WHERE part = 'call_rows'
+    SELECT * REPLACE (
+        [getvariable('kept_ids')[id - getvariable('before_first')] FOR id IN message_ids] AS message_ids,
+        getvariable('kept_ids')[tools_id - getvariable('before_first')] AS tools_id
+    )
+    FROM moving WHERE part = 'call_rows'
 )
 ORDER BY started_at;
