@@ -32,7 +32,7 @@ def test_a_run_sends_each_request_again_and_keeps_the_results(archive, gateway, 
     assert archive.query("SELECT state FROM replay_runs").rows == [("done",)]
 
 
-def test_the_terminal_names_the_destination_then_shows_the_worst_first(archive, gateway, run):
+def test_the_terminal_names_the_destination_then_shows_the_worst_first(archive, gateway, run, command):
     pairs = {
         "a": ("Your refund is on its way.", "Your refund is now on its way."),
         "b": ("The amount is 120 for this order.", "The amount is 920 for this order."),
@@ -53,8 +53,8 @@ def test_the_terminal_names_the_destination_then_shows_the_worst_first(archive, 
     ]
     places = [done.stdout.index(text) for text in [*said, "[-120-] {+920+}", "{+now+}"]]
     assert places == sorted(places)
-    assert run("report").stdout == done.stdout
-    [listed] = json.loads(run("runs", "--format", "json").stdout)
+    assert command("report").stdout == done.stdout
+    [listed] = json.loads(command("runs", "--format", "json").stdout)
     assert (listed["tested"], listed["changed"], listed["state"]) == ("new", 2, "done")
 
 
@@ -116,7 +116,7 @@ def test_calls_replayed_through_the_proxy_are_not_recorded(archive, gateway, sta
         (["--where", "nonsense"], 2, "nonsense"),
     ],
 )
-def test_a_mistake_gets_one_message_and_sends_nothing(archive, gateway, run, arguments, status, said):
+def test_a_mistake_gets_one_message_and_sends_nothing(archive, gateway, command, arguments, status, said):
     traffic.record(archive, questions(gateway, 1))
-    assert said in run("replay", *arguments, status=status).stderr
+    assert said in command("replay", *arguments, status=status).stderr
     assert not gateway.seen

@@ -30,6 +30,7 @@ from tapeduck.store.errors import Inconclusive, TapeduckError, UsageError
 from tapeduck.store.ids import short_id
 from tapeduck.store.selection import Selection
 from tapeduck.store.tabular import as_json
+from tapeduck.store.terminal import printable
 
 _INTERRUPTED_STATUS = 130
 
@@ -51,7 +52,7 @@ def resumed(archive: Archive, wanted: str, max_cost: float | None) -> tuple[Run,
 def announce(archive: Archive, config: Config, run: Run, plan: Plan) -> None:
     for name, target in itinerary(archive, Destinations(config, run.options), plan, run.options):
         key = f"with the key in {target.gateway.key_env}" if target.gateway.key else "with no key"
-        note(f"{name} → {target.url}, {key}")
+        note(f"{printable(name, one_line=True)} → {target.url}, {key}")
     note(f"{count(len(plan), 'call')} in {count(plan.conversations, 'conversation')}.")
 
 

@@ -1,0 +1,129 @@
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from tapeduck.replay.sending.answer import Halt
+from tapeduck.store.errors import UsageError
+from tests.replay.scripts import answering, questions, refusal
+from tests.support import traffic
+from tests.support.traffic import user
+
+KEY = "sk-test-0123456789abcdefghij"
+HEADERS = (
+    ("X-Route", "eu"),
+    ("OpenAI-Project", "p1"),
+    ("traceparent", "00-1"),
+    ("X-Session-Id", "s"),
+    ("Idempotency-Key", "i"),
+    ("X-Tapeduck-User", "u"),
+)
+
+
+@pytest.fixture(autouse=True)
+def key(own_folder, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+
+def passed_on(seen):
+    return {name for name, _ in HEADERS if seen.header(name.lower())}
+
+
+def azure_call(gateway, **fields):
+    return traffic.exchange(
+        {"messages": [user("hi")]},
+        traffic.completion("Hello."),
+        path="/openai/deployments/old/chat/completions",
+        query="api-version=2024-10-21&trace_id=1",
+        request_headers=HEADERS,
+        upstream=gateway.url,
+        **fields,
+    )
+
+
+async def test_the_same_upstream_gets_the_recorded_headers_and_query(gateway, send):
+    await send(azure_call(gateway))
+    [seen] = gateway.seen
+    assert seen.path == "/v1/openai/deployments/new/chat/completions?api-version=2024-10-21"
+    assert passed_on(seen) == {"X-Route", "OpenAI-Project"}
+    assert seen.header("authorization") == f"Bearer {KEY}"
+
+
+async def test_another_upstream_gets_only_those_that_are_named(gateway, other_gateway, send, monkeypatch):
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "ambient")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Secret: ambient")
+    await send(
+        azure_call(gateway), upstream=other_gateway.url, send_headers=("x-route",), send_query=("v=2",)
+    )
+    [seen] = other_gateway.seen
+    assert (seen.path, passed_on(seen), seen.header("x-secret")) == (
+        "/v1/chat/completions?v=2",
+        {"X-Route"},
+        None,
+    )
+
+
+async def test_a_named_upstream_gets_its_own_key_or_none(gateway, other_gateway, send, monkeypatch):
+    monkeypatch.setenv("OWN_KEY", "own-key")
+    Path("config.toml").write_text(
+        f'[upstreams.keyed]\nurl = "{other_gateway.url}"\nkey_env = "OWN_KEY"\nkey_header = "api-key"\n'
+        f'[upstreams.local]\nurl = "{other_gateway.url}/local"\n'
+    )
+    for model in ("org/m:1@2026@keyed", "m@local", "claude@20260101"):
+        await send(*questions(gateway, 1), model=model)
+
+    sent = [(s.json["model"], s.header("api-key"), s.header("authorization")) for s in other_gateway.seen]
+    assert sent == [("org/m:1@2026", "own-key", None), ("m", None, None)]
+    assert gateway.seen[0].json["model"] == "claude@20260101"
+
+
+async def test_the_config_beats_the_recording_and_the_flag_beats_both(gateway, other_gateway, send):
+    Path("config.toml").write_text(f'upstream = "{other_gateway.url}"')
+    assert (await send(*questions(gateway, 1))).upstream == other_gateway.url
+    assert (await send(*questions(gateway, 1), upstream=gateway.url)).upstream == gateway.url
+
+
+async def test_an_imported_call_chooses_neither_upstream_nor_path_nor_headers(gateway, send):
+    with pytest.raises(UsageError, match="no trusted upstream"):
+        await send(azure_call(gateway, source="import"))
+    await send(azure_call(gateway, source="import"), upstream=gateway.url)
+    [seen] = gateway.seen
+    assert (seen.path, passed_on(seen)) == ("/v1/chat/completions", set())
+
+
+def test_one_key_does_not_go_to_two_recorded_upstreams(archive, gateway, other_gateway, command):
+    traffic.record(archive, questions(gateway, 1) + questions(other_gateway, 1))
+    assert "meant for only one" in command("replay", status=2).stderr
+    assert not gateway.seen + other_gateway.seen
+
+
+async def test_the_default_key_does_not_follow_the_control_elsewhere(gateway, other_gateway, send):
+    flags = {"upstream": other_gateway.url, "control_upstream": gateway.url}
+    await send(*questions(gateway, 1), model=None, is_control=True, **flags)
+    assert gateway.seen[0].header("authorization") is None
+
+
+async def test_a_redirect_is_not_followed(gateway, other_gateway, send):
+    answering(gateway, lambda body: web.Response(status=307, headers={"Location": other_gateway.url}))
+    with pytest.raises(Halt, match="307"):
+        await send(*questions(gateway, 1))
+    assert not other_gateway.seen
+
+
+async def test_the_outbound_proxy_of_the_config_is_used(gateway, other_gateway, send):
+    Path("config.toml").write_text(f'[network]\nhttp_proxy = "http://127.0.0.1:{other_gateway.port}"')
+    await send(*questions(gateway, 1))
+    assert (other_gateway.seen[0].header("host"), gateway.seen) == (f"127.0.0.1:{gateway.port}", [])
+
+
+def test_an_echoed_key_reaches_neither_disk_nor_screen(archive, gateway, command):
+    traffic.record(archive, questions(gateway, 3))
+    script = [f"Your key is {KEY}", refusal(f"Bad request with {KEY}"), refusal(f"Wrong key {KEY}", 401)]
+    answering(gateway, lambda body: script.pop(0))
+
+    done = command("replay", "--concurrency", 1, status=1)
+
+    assert "refused the key in OPENAI_API_KEY" in done.stderr
+    rows = [archive.query(f"FROM {view}").rows for view in ("replay_results", "replay_runs")]
+    assert str(rows).count("[credential]") >= 3
+    assert KEY not in f"{rows}{done}"

@@ -1,0 +1,192 @@
+# ruff: noqa: RUF001
+import base64
+import json
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tapeduck.replay.diff.verdict import compare, compare_embeddings
+from tapeduck.replay.diff.words import word_diff
+from tapeduck.store.records import ToolCall
+from tapeduck.store.wire.reply import Reply
+
+
+def said(text=None, **fields):
+    return Reply(text=text, **fields)
+
+
+def called(*calls, text=None):
+    made = (ToolCall(f"id{id(calls)}", name, a if isinstance(a, str) else json.dumps(a)) for name, a in calls)
+    return Reply(text=text, tool_calls=tuple(made))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("Hello  there.\n", "Hello there."),
+        ("<think>1 + 1</think> Two.", "<think>2</think>Two."),
+        ('{"a": 1, "b": [1.0]}', '{"b":[1],"a":1}'),
+        ("你好， 世界", "你好，世界"),
+    ],
+)
+def test_same(old, new):
+    assert compare(said(old), said(new)).verdict == "same"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("The total is $1,200.00 for you.", "The total is $1200 for you."),
+        ("The total is 1200 dollars.", "The total is $1.2k."),
+        ("You have three bags.", "You have 3 bags."),
+        ("1. Pack a bag\n2. Leave home", "- Pack a bag\n- Leave home"),
+        ("Your flight is on 2026-05-20 at 14:00.", "Your flight is on May 20th at 2 PM."),
+        ("It takes 5-7 days to arrive.", "It takes 5 to 7 days to arrive."),
+        ("That seat is not available for you.", "That seat is unavailable for you."),
+        ("The order cannot be changed now.", "The order can't be changed now."),
+        ("It is booked. Ask me anything.", "It is booked. Don't hesitate to ask me anything."),
+        ("See https://a.example/help.", "Please see https://a.example/help"),
+        ("- Bag: $50\n- Seat: $20", "- Seat: $20\n- Bag: $50"),
+        ("How can I help you today?", "How can I help you?"),
+        ("您的退款已经处理，金额为120元。", "您的退款已处理完毕，金额为120元。"),
+    ],
+)
+def test_reworded(old, new):
+    found = compare(said(old), said(new))
+    assert found.verdict == "reworded", found
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("The amount is 120.", "The amount is 920.", "amount 120 → 920"),
+        ("Your balance: -$5", "Your balance: $5", "balance -$5 → $5"),
+        ("It is 1.5", "It is 15", "number 1.5 → 15"),
+        ("It is 1 5", "It is 15", "number 1 → 15"),
+        ("It is $5.", "It is €5.", "$5 → €5"),
+        ("Wait 3 days.", "Wait 3 weeks.", "3 day"),
+        ("12345678901234567890123456789012", "12345678901234567890123456789013", "→"),
+        ("It rose from 100 to 200.", "It rose from 200 to 100.", "100 → 200"),
+        ("Your booking is ZFA04Y.", "Your booking is ZFA05Y.", "ZFA04Y → ZFA05Y"),
+        ("Your booking is 4WQ150.", "Your booking is 4WR150.", "4WQ150 → 4WR150"),
+        ("Your seat is 12A.", "Your seat is 12B.", "12A → 12B"),
+        ("You fly to JFK.", "You fly to LAX.", "JFK → LAX"),
+        ("It arrives on May 20.", "It arrives on June 20.", "May 20 → June 20"),
+        ("It arrives on Monday.", "It arrives on Friday.", "Monday → Friday"),
+        ("We open at 9 AM.", "We open at 9 PM.", "9 AM → 9 PM"),
+        ("See https://a.example/x", "See https://a.example/y", "example/x → "),
+        ("Your claim was approved.", "Your claim was not approved.", '"approved" → "not approved"'),
+        ("Your claim was approved.", "Your claim was denied.", '"approved" → "denied"'),
+        ("It is not late. It is paid.", "It is late. It is not paid.", "negation"),
+        ("The code is valid.", "The code is invalid.", "negation"),
+        ("Yes, that is so.", "No, that is so.", "Yes → No"),
+        ("Here is how.", "I'm sorry, but I can't help with that.", "now refuses"),
+        ("Paris is lovely in spring.", "Bananas contain potassium.", "little in common"),
+        ("金额为120元。", "金额为920元。", "120 → 920"),
+        ("您的申请已批准。", "您的申请未批准。", "negation"),
+        ("Done.", None, "no longer has text"),
+        ('{"a": {"b": [1, 2]}}', '{"a": {"b": [1, 3]}}', "a.b[1] 2 → 3"),
+        ('{"ok": true}', '{"ok": 1}', "ok true → 1"),
+        ('{"n": 18446744073709551617}', '{"n": 18446744073709551616}', "n 18446744073709551617 →"),
+        ('{"a": 1}', '```json\n{"a": 1}\n```', "now in a code fence"),
+        ('{"a": 1}', "a is 1", "no longer JSON"),
+    ],
+)
+def test_changed(old, new, reason):
+    found = compare(said(old), said(new))
+    assert found.verdict == "changed"
+    assert reason in "; ".join(found.reasons)
+
+
+def test_finish_reasons_count_unless_both_are_natural_ends():
+    def reasons(old, new):
+        return compare(said("a", finish_reason=old), said("a", finish_reason=new)).reasons
+
+    assert reasons("stop", "length") == ("finish reason stop → length",)
+    assert reasons("tool_calls", "stop") == reasons(None, "stop") == ()
+
+
+def test_tool_calls_compare_by_name_and_parsed_arguments():
+    old = called(("get", {"id": 1, "x": 0}), ("get", {"id": 2}), ("refund", {"amount": 120}))
+    reordered = called(("refund", '{ "amount": 120.0 }'), ("get", {"id": 2}), ("get", {"x": 0, "id": 1}))
+    assert compare(old, reordered).verdict == "same"
+    new = called(("get", {"id": 3}), ("get", {"id": 1, "x": 0}), ("cancel", "{oops"))
+    assert compare(old, new).reasons == ("get: id 2 → 3", "refund no longer called", "cancel now called")
+    assert compare(called(("f", {})), called(("f", ""), text="One moment.")).verdict == "reworded"
+
+
+@pytest.mark.parametrize(
+    ("path", "is_ignored"),
+    [
+        ("items[*].id", True),
+        ("$.items[0].id", True),
+        ("**.id", True),
+        ("items", True),
+        ("f.items", True),
+        ("id", False),
+        ("item", False),
+    ],
+)
+def test_ignored_paths(path, is_ignored):
+    old, new = (called(("f", {"items": [{"id": n}]})) for n in (1, 2))
+    assert compare(old, new, ignore=[path]).verdict == ("same" if is_ignored else "changed")
+
+
+def test_what_no_longer_fits_its_schema_is_flagged():
+    schema = {
+        "type": "object",
+        "properties": {"n": {"$ref": "#/$defs/n"}},
+        "$defs": {"n": {"type": "integer"}},
+    }
+    request = {
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+        "tools": [{"type": "function", "name": "f", "parameters": schema}],
+    }
+    [reason] = compare(said('{"n": 1}'), said('{"n": "1"}'), request, ignore=["n"]).reasons
+    assert reason == "the reply no longer fits its schema (n: '1' is not of type 'integer')"
+    assert (
+        "the call to f no longer fits" in compare(called(("f", {})), called(("f", "{")), request).reasons[-1]
+    )
+
+
+def test_a_remote_schema_is_never_fetched(gateway):
+    request = {"tools": [{"name": "f", "parameters": {"$ref": f"{gateway.url}/schema.json"}}]}
+    assert compare(called(("f", {})), called(("f", {})), request).verdict == "same"
+    assert not gateway.seen
+
+
+def test_embeddings_compare_by_cosine_in_either_encoding():
+    def embedded(vector):
+        return Reply(value={"data": [{"embedding": vector}]})
+
+    old = embedded(base64.b64encode(struct.pack("<2f", 0.6, 0.8)).decode())
+    assert compare_embeddings(old, embedded([3, 4])).verdict == "same"
+    assert compare_embeddings(old, embedded([0.8, 0.6])).reasons == ("cosine 0.9600",)
+    assert compare_embeddings(old, embedded([1, 2, 3])).reasons == ("dimensions 2 → 3",)
+
+
+def test_text_without_spaces_diffs_by_character():
+    changes = [
+        (span.kind, span.text) for span in word_diff("金额为120元整", "金额是120元整") if span.kind != "equal"
+    ]
+    assert changes == [("removed", "为"), ("added", "是")]
+
+
+PIECES = st.sampled_from(
+    ["a", "not", " ", "\n", "1", ",", ".", "$", "-", "May", "12:", "字", "{", "}", "٣", "ſix", "İ"]
+)
+TEXTS = st.lists(PIECES, max_size=25).map("".join) | st.text(max_size=40)
+
+
+@given(TEXTS, TEXTS)
+def test_any_two_texts_get_a_verdict_and_a_diff_that_spells_both(old, new):
+    assert compare(said(old), said(old)).verdict == "same"
+    found = compare(said(old), said(new))
+    assert bool(found.reasons) == (found.verdict != "same")
+    spans = word_diff(old, new)
+    for text, other in ((old, "added"), (new, "removed")):
+        assert "".join("".join(span.text for span in spans if span.kind != other).split()) == "".join(
+            text.split()
+        )

@@ -1,0 +1,118 @@
+import json
+
+import pytest
+
+from tapeduck.replay.statistics import Cluster, decide, interval
+from tests.replay.scripts import answering, counts, last_text, questions, refusal
+from tests.support import traffic
+from tests.support.traffic import user
+
+
+def test_no_change_seen_is_not_no_change_possible():
+    found = interval({Cluster(1, 0): 30}, paired=False)
+    assert (found.low, found.estimate) == (0, 0)
+    assert 0.08 < found.high < 0.12
+
+
+def test_calls_of_one_conversation_count_for_less_than_separate_ones():
+    apart = interval({Cluster(1, 1): 100, Cluster(1, 0): 300}, paired=True)
+    together = interval({Cluster(10, 10): 10, Cluster(10, 0): 30}, paired=True)
+    assert apart.estimate == together.estimate == 0.25
+    assert together.high - together.low > 3 * (apart.high - apart.low)
+
+
+def test_the_interval_depends_on_the_seed_alone():
+    tally = {Cluster(3, 1): 9, Cluster(2, 0): 40}
+    first = interval(tally, paired=True, seed=1)
+    assert (
+        first == interval(dict(reversed(tally.items())), paired=True, seed=1) != interval(tally, paired=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("tally", "margin", "outcome"),
+    [
+        ({}, 0.05, "undecided"),
+        ({Cluster(1, 0): 100}, 0.05, "pass"),
+        ({Cluster(1, 0): 40}, 0.05, "undecided"),
+        ({Cluster(500, 0): 20}, 0.5, "undecided"),
+        ({Cluster(1, 1): 8}, 0.05, "fail"),
+        ({Cluster(1, 1): 1}, 0.05, "undecided"),
+    ],
+)
+def test_decisions(tally, margin, outcome):
+    assert decide(tally, margin, paired=True).outcome == outcome
+
+
+def test_the_calls_said_to_be_missing_would_decide():
+    more = decide({Cluster(1, 0): 40}, 0.05, paired=True).more_calls
+    assert decide({Cluster(1, 0): 40 + more}, 0.05, paired=True).outcome == "pass"
+    assert decide({Cluster(1, 0): 40 + more // 2}, 0.05, paired=True).outcome == "undecided"
+
+
+def number(body):
+    return int(last_text(body).split()[-1])
+
+
+def test_noise_that_the_control_shares_does_not_fail_a_candidate(archive, gateway, replay, command):
+    traffic.record(archive, questions(gateway, 80))
+    answering(gateway, lambda body: "It is 5." if number(body) % 4 == 0 else "Hello.")
+
+    report = replay("--model", "new", "--gate", 0.05)
+
+    assert counts(report, "new") == counts(report, "gpt-4o (control)") == {"same": 60, "changed": 20}
+    assert report["models"]["new"]["excess"]["estimate"] == 0
+    command("report", "--gate", 0.01, status=3)
+
+    gateway.seen.clear()
+    lent = replay("--model", "new", "--gate", 0.05, "--control-run", report["run_id"][-8:])
+    assert lent["models"]["new"]["excess"] == report["models"]["new"]["excess"]
+    assert {seen.json["model"] for seen in gateway.seen} == {"new"}
+
+    plain = replay("--model", "new", "--gate", 0.05, "--no-control", status=1)
+    assert plain["models"]["new"]["excess"]["estimate"] == 0.25
+    assert "cannot be the control" in command("replay", "--control-run", plain["run_id"], status=2).stderr
+
+
+def test_errors_count_against_a_candidate_and_never_for_it(archive, gateway, replay):
+    traffic.record(archive, questions(gateway, 40))
+    answering(gateway, lambda body: refusal("no") if number(body) % 2 else "Hello.")
+    assert replay("--model", "new", "--gate", 0.05, status=1)["models"]["new"]["excess"]["estimate"] == 0.5
+
+
+def test_a_mostly_skipped_run_never_passes(archive, gateway, replay):
+    traffic.record(archive, questions(gateway, 40) + questions(gateway, 41, tier="metadata"))
+    assert "only 40 of 81" in replay("--gate", 0.5, status=3)["models"]["gpt-4o"]["decision"]["reason"]
+
+
+def test_one_request_repeated_is_one_observation(archive, gateway, replay):
+    calls = [
+        traffic.chat([user("hi")], upstream=gateway.url, meta={"conversation": f"c{n}"}) for n in range(80)
+    ]
+    traffic.record(archive, calls)
+
+    report = replay("--gate", 0.05, status=3)
+
+    assert len(gateway.seen) == 2
+    assert counts(report, "gpt-4o") == {"same": 80}
+    assert report["models"]["gpt-4o"]["excess"]["calls"] == 1
+
+
+def test_a_judge_is_asked_in_both_orders(archive, gateway, replay):
+    traffic.record(archive, questions(gateway, 5, "So-so."))
+
+    def reply(body):
+        if body["model"] != "judge":
+            return ["So-so.", "Great.", "Awful.", "Biased.", "Baffling."][number(body)]
+        first, second = last_text(body).split("<reply B>")
+        if "Great" in second or "Awful" in first:
+            return "**B**"
+        return "A hard one to call." if "Baffling" in first + second else "A"
+
+    answering(gateway, reply)
+    report = replay("--judge", "judge")
+
+    ratings = {one["replayed"]["text"]: one["rating"] for one in report["differences"]}
+    assert ratings == {"Great.": "better", "Awful.": "worse", "Biased.": "equal", "Baffling.": "unrated"}
+    assert "model-labelled" in json.dumps(report["notes"])
+    assert archive.query("SELECT count(*) FROM replay_side_calls WHERE purpose = 'judge'").rows == [(8,)]
