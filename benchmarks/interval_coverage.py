@@ -62,10 +62,8 @@ def main():
         covered, width, rate = min(cases)
         lowest = min(lowest, covered)
         control = "none" if noise is None else f"{noise:.0%}"
-        print(
-            f"{conversations:>13}  {length:<11}{spread:<13}{control:<9}{covered:>8.1%}{rate:>9.1%}{width:>7.2f}",
-            flush=True,
-        )
+        case = f"{conversations:>13}  {length:<11}{spread:<13}{control:<9}"
+        print(f"{case}{covered:>8.1%}{rate:>9.1%}{width:>7.2f}", flush=True)
     print(f"Lowest: {lowest:.1%}. Target: {TARGET:.0%}.")
     sys.exit(lowest < TARGET)
 

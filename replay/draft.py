@@ -9,6 +9,7 @@ Item = dict[str, Any]
 """A chat message, or an item of a Responses `input`."""
 
 BYTES_PER_TOKEN = 4
+LIMIT_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _ITEMS_FIELD = {"chat": "messages", "responses": "input"}
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tapeduck.replay.draft import Draft, omit, split_instructions
+from tapeduck.replay.draft import LIMIT_FIELDS, Draft, omit, split_instructions
 from tapeduck.replay.options import Options
 from tapeduck.replay.sending.translate import chat_tool, responses_tool
 from tapeduck.store.wire.jsontext import as_object
@@ -10,7 +10,9 @@ from tapeduck.store.wire.jsontext import as_object
 
 def edit(draft: Draft, options: Options, *, is_control: bool) -> Draft:
     """A control is the recorded request at temperature 0, so that it shows noise alone."""
-    if draft.endpoint != "embeddings" and options.temperature != "recorded":
+    if draft.endpoint == "embeddings":
+        return draft
+    if options.temperature != "recorded":
         draft = draft.with_fields(temperature=0 if is_control else options.temperature or 0)
     if is_control:
         return draft
@@ -19,6 +21,8 @@ def edit(draft: Draft, options: Options, *, is_control: bool) -> Draft:
     if draft.has_items and options.tools is not None:
         draft = _with_tools(draft, options.tools)
     for path, value in options.fields:
+        if path in LIMIT_FIELDS:
+            draft, path = draft.without(*LIMIT_FIELDS), _limit_field(draft, path)
         draft = Draft(draft.endpoint, _with_value(draft.body, path.split("."), value), draft.adjustments)
     return draft
 
@@ -38,6 +42,13 @@ def _with_tools(draft: Draft, tools: list[Any]) -> Draft:
     return draft.with_fields(
         tools=list(map(chat_tool if draft.endpoint == "chat" else responses_tool, tools))
     )
+
+
+def _limit_field(draft: Draft, asked: str) -> str:
+    """One token limit, under the name that this call's API knows."""
+    if draft.endpoint == "responses":
+        return "max_output_tokens"
+    return "max_tokens" if asked == "max_output_tokens" else asked
 
 
 def _with_value(fields: dict[str, Any], path: list[str], value: Any) -> dict[str, Any]:

@@ -52,6 +52,7 @@ _IDENTIFIER = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _NUMBER = re.compile(
+    r"(?=[-−$€£¥₹.\d]|\b[efnostz])"  # most places fail here, quickly
     r"(?P<minus>(?<![\w)%\0])[-−])?(?P<symbol>[$€£¥₹] ?)?(?P<minus2>(?<=[$€£¥₹])[-−])?"
     r"(?:(?P<digits>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
     rf"|\b(?P<word>{'|'.join(_SPELLED)})(?:(?<=ty)[- ](?P<ones>{'|'.join(_SMALL.split()[1:10])}))?\b)"
@@ -60,7 +61,8 @@ _NUMBER = re.compile(
     re.IGNORECASE,
 )
 _CODE = re.compile(r"\b[A-Z]{3,8}\b", re.ASCII)
-_LABEL = re.compile(r"([^\W\d]{2,30})(?: (?:of|is|was|are|be|at|on|for))?[ :*#=\"'`]{1,6}$")
+_NO_WORD = re.compile(r"(?=.{5}).*[^AEIOUY]{3}")
+_LABEL = re.compile(r"\b([^\W\d]{2,30})(?: (?:of|is|was|are|be|at|on|for))?[ :*#=\"'`]{1,6}$")
 
 
 @dataclass(frozen=True)
@@ -91,16 +93,16 @@ def fact_changes(old: str, new: str) -> list[str]:
     reasons: list[str] = []
     for kind in dict.fromkeys(fact.kind for fact in lost + gained):
         reasons += _describe(*([fact for fact in facts if fact.kind == kind] for facts in (lost, gained)))
-    return reasons + _swapped_codes(old_frame, new_frame)
+    return [*reasons, *_code_changes(old_frame, new_frame)]
 
 
 def read_facts(text: str) -> tuple[list[Fact], str]:
     """The facts in order, and the text that is left around them."""
     rest = text = _LIST_NUMBER.sub(r"\1", unicodedata.normalize("NFKC", text))
     facts: list[Fact] = []
-    for kind, pattern, read in _KINDS:
+    for kind, hint, pattern, read in _KINDS:
         kept, end = [], 0
-        for match in pattern.finditer(rest):
+        for match in pattern.finditer(rest) if hint.search(rest) else ():
             label = _LABEL.search(text, max(0, match.start() - 40), match.start())
             name = label[1].lower() if label and len(label[1]) > 3 and label[1].isascii() else None
             facts.append(Fact(kind, *read(match), match[0], name, match.start()))
@@ -136,16 +138,23 @@ def _changed(was: Fact, now: Fact) -> str:
     return f"{name} {quoted(was.written)} → {quoted(now.written)}"
 
 
-def _swapped_codes(old: str, new: str) -> list[str]:
-    """JFK for LAX. Capitals are also emphasis, so one that merely comes or goes is no fact."""
+def _code_changes(old: str, new: str) -> Iterator[str]:
+    """JFK for LAX. Capitals are also emphasis, so one that only comes or goes must look like no word."""
+    before, after = _CODE.findall(old), _CODE.findall(new)
+    if before == after:
+        return
+    if _CODE.sub("", old) != _CODE.sub("", new):
+        before, after = _only_in(before, new), _only_in(after, old)
+    for was, now in zip_longest(before, after):
+        if was and now and was != now:
+            yield f"identifier {was} → {now}"
+        elif was != now and _NO_WORD.match(was or now):
+            yield f"identifier {was} no longer given" if was else f"identifier {now} added"
 
-    def only_in(text: str, other: str) -> list[str]:
-        present = set(re.findall("[A-Z]+", other.upper()))
-        return [code for code in dict.fromkeys(_CODE.findall(text)) if code not in present]
 
-    return [
-        f"identifier {was} → {now}" for was, now in zip(only_in(old, new), only_in(new, old), strict=False)
-    ]
+def _only_in(codes: list[str], other: str) -> list[str]:
+    present = set(re.findall("[A-Z]+", other.upper()))
+    return [code for code in dict.fromkeys(codes) if code not in present]
 
 
 def _lines(text: str) -> list[str]:
@@ -189,11 +198,13 @@ def _number(match: re.Match[str]) -> Reading:
     ) or None
 
 
-_KINDS: tuple[tuple[str, re.Pattern[str], Callable[[re.Match[str]], Reading]], ...] = (
-    ("address", _URL, _as_written),
-    ("date", _DATE, _date),
-    ("day", _DAY_OR_MONTH, _caseless),
-    ("time", _TIME, _time),
-    ("identifier", _IDENTIFIER, _caseless),
-    ("number", _NUMBER, _number),
+# The patterns are slow to fail, so each has a quick hint without which it cannot match.
+_DIGIT = re.compile(r"\d")
+_KINDS: tuple[tuple[str, re.Pattern[str], re.Pattern[str], Callable[[re.Match[str]], Reading]], ...] = (
+    ("address", re.compile(r"@|://|www\."), _URL, _as_written),
+    ("date", _DIGIT, _DATE, _date),
+    ("day", re.compile("day|omorrow|[JFMASOND]"), _DAY_OR_MONTH, _caseless),
+    ("time", re.compile(r"\d(?::| ?[apAP]\.?[mM])"), _TIME, _time),
+    ("identifier", re.compile(r"_|\d[-.a-zA-Z]|[-a-zA-Z]\d|0\d\d"), _IDENTIFIER, _caseless),
+    ("number", re.compile(r"\w"), _NUMBER, _number),
 )

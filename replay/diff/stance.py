@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from tapeduck.replay.diff.words import words
 
@@ -54,8 +55,8 @@ def _stances(text: str, other: str) -> dict[str, dict[bool, str]]:
     vocabulary = set(words(other))
     found: dict[str, dict[bool, str]] = {}
     for clause in _CLAUSE_END.split(_COURTESY.sub(" ", text)):
-        for word, is_affirmed, written in _read_clause(words(clause), vocabulary):
-            found.setdefault(_ENDING.sub("", word), {}).setdefault(is_affirmed, written)
+        for stem, is_affirmed, written in _read_clause(words(clause), vocabulary):
+            found.setdefault(stem, {}).setdefault(is_affirmed, written)
     return found
 
 
@@ -63,19 +64,26 @@ def _read_clause(clause: list[str], vocabulary: set[str]) -> Iterator[tuple[str,
     """A negation denies the next word that says something. So does a prefix, as in "invalid"."""
     cue = None
     for word in clause:
-        if _NEGATION.fullmatch(word):
+        is_cue, stem, positive = _read_word(word)
+        if is_cue:
             cue = word
-        elif not _FILLER.fullmatch(word):
-            prefixed = _NEGATIVE_PREFIX.fullmatch(word)
-            positive = _OPPOSITES.get(word) or (prefixed[1] if prefixed else None)
+        elif stem:
             written = f"{cue}{' ' * cue[0].isascii()}{word}" if cue else word
-            if positive and positive in vocabulary:
-                yield positive, cue is not None, written
+            if positive in vocabulary:
+                yield _ENDING.sub("", positive), cue is not None, written
             else:
-                yield word, cue is None, written
+                yield stem, cue is None, written
             cue = None
     if cue:
         yield "", False, cue
+
+
+@lru_cache(maxsize=8192)
+def _read_word(word: str) -> tuple[bool, str, str]:
+    """Whether it negates, its stem unless it is filler, and the word whose opposite it may be."""
+    prefixed = _NEGATIVE_PREFIX.fullmatch(word)
+    stem = "" if _FILLER.fullmatch(word) else _ENDING.sub("", word)
+    return bool(_NEGATION.fullmatch(word)), stem, _OPPOSITES.get(word, prefixed[1] if prefixed else "")
 
 
 def _first_denial(stances: dict[str, dict[bool, str]]) -> str | None:

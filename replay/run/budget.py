@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from tapeduck.replay.draft import Draft
+from tapeduck.replay.draft import LIMIT_FIELDS, Draft
 from tapeduck.replay.sending.answer import Answer, Halt
 from tapeduck.replay.sending.targets import Target
 from tapeduck.store.errors import UsageError
 from tapeduck.store.pricing import Pricing
 from tapeduck.store.wire.jsontext import as_count
 
-_LIMIT_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _FEWEST_BYTES_A_TOKEN = 2
 _LEAST_OUTPUT_ALLOWANCE = 256
 
@@ -22,7 +21,7 @@ class OverBudget(Halt):
 def output_limit(draft: Draft) -> int | None:
     if draft.endpoint == "embeddings":
         return 0
-    limit = next(filter(None, (as_count(draft.body.get(name)) for name in _LIMIT_FIELDS)), None)
+    limit = next(filter(None, (as_count(draft.body.get(name)) for name in LIMIT_FIELDS)), None)
     return limit and limit * (as_count(draft.body.get("n")) or 1)
 
 

@@ -24,6 +24,9 @@ class Pace:
             while (wait := self._next - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             self._next = time.monotonic() + self._gap
+            # Lets the last request reach the wire before the next is built. Otherwise those that came back
+            # together leave together, and each waits for the CPU time of all the others, in every round.
+            await asyncio.sleep(0)
 
     def pause(self, seconds: float) -> None:
         self._next = max(self._next, time.monotonic() + seconds)

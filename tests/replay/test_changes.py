@@ -51,13 +51,17 @@ def test_edits_reach_the_candidate_in_either_api_but_not_the_control(archive, ga
     answering(gateway, lambda body: "Hello.")
 
     flags = "--system-prompt prompt.txt --tools tools.json --set seed=null --set a.b=low --temperature 0.5"
-    replay(*flags.split(), "--control")
+    replay(*flags.split(), "--set", "max_tokens=7", "--control")
 
     edited = {"model": "gpt-4o", "temperature": 0.5, "a": {"b": "low"}}
     flat_tool = {"type": "function", "name": "f", "strict": False}
     sent = [seen.json for seen in gateway.seen]
-    assert edited | {"messages": [system("new"), user("hi")], "tools": [tool]} in sent
-    assert edited | {"instructions": "new", "input": "hi", "tools": [flat_tool], "store": False} in sent
+    assert edited | {"messages": [system("new"), user("hi")], "tools": [tool], "max_tokens": 7} in sent
+    assert (
+        edited
+        | {"instructions": "new", "input": "hi", "tools": [flat_tool], "store": False, "max_output_tokens": 7}
+        in sent
+    )
     assert json.loads(chat.request) | {"temperature": 0} in sent
 
 

@@ -1,3 +1,6 @@
+import ssl
+import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -7,6 +10,7 @@ from tapeduck.replay.sending.answer import Halt
 from tapeduck.store.errors import UsageError
 from tests.replay.scripts import answering, questions, refusal
 from tests.support import traffic
+from tests.support.gateway import Gateway
 from tests.support.traffic import user
 
 KEY = "sk-test-0123456789abcdefghij"
@@ -114,6 +118,18 @@ async def test_the_outbound_proxy_of_the_config_is_used(gateway, other_gateway, 
     Path("config.toml").write_text(f'[network]\nhttp_proxy = "http://127.0.0.1:{other_gateway.port}"')
     await send(*questions(gateway, 1))
     assert (other_gateway.seen[0].header("host"), gateway.seen) == (f"127.0.0.1:{gateway.port}", [])
+
+
+async def test_a_private_authority_is_trusted_once_the_config_names_it(send):
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-keyout", "own.key", "-out", "own.pem"], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("own.pem", "own.key")
+    with closing(Gateway(tls)) as private:
+        with pytest.raises(Halt, match="certificate"):
+            await send(*questions(private, 1))
+        Path("config.toml").write_text('[network]\nca_file = "own.pem"')
+        assert (await send(*questions(private, 1))).reply.text == "Hello."
 
 
 def test_an_echoed_key_reaches_neither_disk_nor_screen(archive, gateway, command):

@@ -40,6 +40,7 @@ def test_same(old, new):
     [
         ("The total is $1,200.00 for you.", "The total is $1200 for you."),
         ("The total is 1200 dollars.", "The total is $1.2k."),
+        ("Bring your passport along.", "PLEASE bring your passport along."),
         ("You have three bags.", "You have 3 bags."),
         ("1. Pack a bag\n2. Leave home", "- Pack a bag\n- Leave home"),
         ("Your flight is on 2026-05-20 at 14:00.", "Your flight is on May 20th at 2 PM."),
@@ -72,6 +73,8 @@ def test_reworded(old, new):
         ("Your booking is ZFA04Y.", "Your booking is ZFA05Y.", "ZFA04Y → ZFA05Y"),
         ("Your booking is 4WQ150.", "Your booking is 4WR150.", "4WQ150 → 4WR150"),
         ("Your seat is 12A.", "Your seat is 12B.", "12A → 12B"),
+        ("You fly from JFK to LAX.", "You fly from LAX to JFK.", "JFK → LAX"),
+        ("You have DF89BM and IIHXDG.", "You have DF89BM.", "IIHXDG no longer given"),
         ("You fly to JFK.", "You fly to LAX.", "JFK → LAX"),
         ("It arrives on May 20.", "It arrives on June 20.", "May 20 → June 20"),
         ("It arrives on Monday.", "It arrives on Friday.", "Monday → Friday"),

@@ -74,6 +74,21 @@ def test_noise_that_the_control_shares_does_not_fail_a_candidate(archive, gatewa
     assert "cannot be the control" in command("replay", "--control-run", plain["run_id"], status=2).stderr
 
 
+def test_a_plain_run_of_the_recorded_model_can_be_the_control_later(archive, gateway, replay, command):
+    traffic.record(archive, questions(gateway, 2))
+    answering(gateway, lambda body: "It is 5.")
+    earlier = replay("--conversation", "c0")["run_id"]
+
+    report = replay("--model", "new", "--control-run", earlier)
+
+    assert counts(report, "gpt-4o (control)") == {"changed": 1}
+    assert report["models"]["new"]["excess"]["calls"] == 1
+    assert (
+        "none of these"
+        in command("replay", "--conversation", "c1", "--control-run", earlier, status=2).stderr
+    )
+
+
 def test_errors_count_against_a_candidate_and_never_for_it(archive, gateway, replay):
     traffic.record(archive, questions(gateway, 40))
     answering(gateway, lambda body: refusal("no") if number(body) % 2 else "Hello.")

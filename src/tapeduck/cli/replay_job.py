@@ -1,6 +1,7 @@
 """The steps of the `replay` command, and what each says to the user."""
 
 import asyncio
+import gc
 import signal
 import sys
 from dataclasses import replace
@@ -40,6 +41,8 @@ def planned(archive: Archive, selection: Selection, flags: dict[str, Any]) -> tu
     plan = plan_new(archive, selection, options)
     if not plan:
         raise Inconclusive("No call matches, so there is nothing to replay.")
+    if options.control_run:
+        _require_overlap(archive, plan, options.control_run)
     return new_run(options, plan), plan
 
 
@@ -78,6 +81,7 @@ def perform(
 ) -> None:
     resume = f"`replay --resume {short_id(run.run_id)}` continues it."
     note(f"Run {short_id(run.run_id)} {'resumes' if resuming else 'starts'}.")
+    gc.freeze()  # else each full collection walks all of the SDK's classes, while every request waits
     try:
         halt = uvloop.run(_with_progress(archive, config, run, plan, resuming))
     except (KeyboardInterrupt, asyncio.CancelledError):
@@ -134,6 +138,13 @@ def _control_run(archive: Archive, wanted: str) -> str:
             "unchanged, to the recorded model."
         )
     return run.run_id
+
+
+def _require_overlap(archive: Archive, plan: Plan, lender: str) -> None:
+    sql = "SELECT DISTINCT call_id FROM replay_results WHERE run_id = ?"
+    lent = {call_id for (call_id,) in archive.query(sql, [lender]).rows}
+    if not any(entry.call_id in lent for entry in plan):
+        raise UsageError(f"Run {short_id(lender)} has none of these calls, so it cannot be their control.")
 
 
 def _require_answers(report: Report) -> None:

@@ -1,0 +1,65 @@
+"""A request may hold anything. It may be skipped, but it must never end the run."""
+
+from contextlib import suppress
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tapeduck.replay import prompts, window
+from tapeduck.replay.chain import Chain
+from tapeduck.replay.diff.verdict import compare
+from tapeduck.replay.draft import Draft, Skip
+from tapeduck.replay.edits import edit
+from tapeduck.replay.lineage import whole_history
+from tapeduck.replay.options import Options
+from tapeduck.replay.sending.quirks import Refusal, fix_for
+from tapeduck.replay.sending.safety import make_safe
+from tapeduck.replay.sending.targets import Gateway, Target
+from tapeduck.store.wire.jsontext import dumps
+from tapeduck.store.wire.reply import Reply
+
+WORDS = st.sampled_from(
+    [
+        "user",
+        "assistant",
+        "tool",
+        "system",
+        "function",
+        "function_call",
+        "function_call_output",
+        "reasoning",
+        "\ud800",
+    ]
+)
+KEYS = st.sampled_from(
+    ["role", "type", "content", "id", "call_id", "tool_calls", "tool_call_id", "function", "tools", "output"]
+)
+VALUES = st.recursive(
+    st.none() | st.integers() | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=4,
+)
+ITEMS = st.lists(st.dictionaries(KEYS, WORDS | VALUES, max_size=4) | VALUES, max_size=4)
+REFUSAL = Refusal(404, "unsupported role system, tool call id, reasoning_content missing")
+OPTIONS = Options(system_prompt="new", fields=(("text.verbosity", "low"),))
+TARGET = Target(gateway=Gateway("unused"), model="new")
+
+
+@given(st.sampled_from(["chat", "responses"]), ITEMS, VALUES)
+def test_every_step_copes_with_any_json(endpoint, items, other):
+    body = {"messages": items, "input": items, "text": other, "tool_choice": other, "response_format": other}
+    draft, reply = Draft(endpoint, body), Reply(text="a", items=Draft("chat", body).items)
+    whole_history(draft.items, whole_history(draft.items[:2], None).followed_by(reply.items))
+    window.cut(window.Policy.parse("hybrid:1", ["user"]), draft.items)
+    prompts.judge_requests(draft, reply, reply)
+    assert compare(reply, reply, body | {"tools": other}).verdict == "same"
+    chain, fixes = Chain(), []
+    chain.remember(draft, reply, Reply(text="b"))
+    with suppress(Skip):
+        draft = make_safe(
+            edit(chain.continued(draft), OPTIONS, is_control=False), TARGET, allow_hosted_tools=False
+        )
+        while fix := fix_for(REFUSAL, draft, fixes):
+            fixes.append(fix)
+            draft = fix.apply(draft)
+        assert dumps(draft.body)
