@@ -8,7 +8,8 @@ above `info` is reported in its conversation.
 import argparse
 from collections import defaultdict
 
-from tests.diagnose.plants import FAULTS, HABITS
+from tests.diagnose.faults import FAULTS
+from tests.diagnose.habits import HABITS
 from tests.diagnose.scoring import run_healthy, run_planted
 from tests.support import corpus
 
@@ -32,7 +33,7 @@ def main():
         loud = sum(finding.severity != "info" for finding in findings)
         print(f"healthy, {name}: {recovered} of {len(conversations)} recovered exactly; ", end="")
         print(f"{loud} findings above info, {len(findings) - loud} info")
-    for title, plants in (("faults", FAULTS), ("harmless habits", [(None, plant) for plant in HABITS])):
+    for title, plants in (("faults", FAULTS), ("harmless habits", HABITS)):
         trials = {name: rounds(conversations, plants, naming, options) for name, naming in NAMINGS.items()}
         report(title, trials)
         if options.misses:

@@ -84,18 +84,15 @@ class Linker:
         mark = failure_mark(scope, prompt.keys[: prompt.closed + 1])
         for node in map(self._index.node, self._index.marked(mark, _CANDIDATES)):
             is_same = node.sent[: prompt.closed + 1] == prompt.keys[: prompt.closed + 1]
-            is_recent = prompt.started - node.ended < _RETRY_MS and node.branch.setup.is_like(
-                Setup.of(prompt)
-            )
-            if is_same and (named or node.parent or is_recent):
+            is_alike = _is_recent(node, prompt) and node.branch.setup.is_like(Setup.of(prompt))
+            if is_same and (named or node.parent or is_alike):
                 if prompt.call.purpose is None:
                     self._index.unmark(mark, node.id)
                 return self._beside(node, prompt)
         if prompt.call.retry_count and prompt.keys and not named:
             # The first try succeeded, but its answer never reached the app.
             for node in map(self._index.node, self._index.marked(message_mark(prompt.keys[-1]), _CANDIDATES)):
-                is_recent = prompt.started - node.ended < _RETRY_MS
-                if _is_twin(node, prompt) and is_recent and not self._has_child(node):
+                if _is_twin(node, prompt) and _is_recent(node, prompt) and not self._has_child(node):
                     return self._beside(node, prompt)
         return None
 
@@ -110,9 +107,7 @@ class Linker:
                 fitting.append((node, change))
         if not fitting:
             return None
-        node, change = (
-            fitting[0] if len(fitting) == 1 else max(fitting, key=lambda fit: _tip_rank(fit, prompt))
-        )
+        node, change = max(fitting, key=lambda fit: _tip_rank(fit, prompt))
         is_sure = bool(named) or len(fitting) == 1
         return Link(parent=node, change=change, conversation=node.branch.conversation, is_sure=is_sure)
 
@@ -126,9 +121,8 @@ class Linker:
             if fit := _best_fit(nodes, prompt):
                 node, change = fit
                 if named and not change.is_echoed and self._has_child(node):
-                    node = max(
-                        nodes, key=lambda other: (other.is_ok, other.id)
-                    )  # only a pinned start is left
+                    # Only the start is left, as under a window that pins it.
+                    node = max(nodes, key=lambda other: (other.is_ok, other.id))
                 weight = SURE if named else weigh(node, change, prompt, homes, self._has_child(node))
                 is_own = _may_be_same(node.branch.user, prompt.call.user_id)
                 rank = (is_own, weight, node.id)
@@ -182,9 +176,7 @@ class Linker:
             is_same_agent = setup.has_options_of(old) and (setup.has_prompt_of(old) or has_summary)
             if not (last.turn and last.is_ok and is_same_agent and last.ended <= prompt.started):
                 continue
-            is_bare = len(prompt.keys) <= last.branch.preamble + 1 and len(setup.system) <= len(old.system)
-            is_bare &= setup.has_prompt_of(old) and prompt.keys[-1:] < (RESULT,)
-            if not (is_bare and prompt.window.branching):
+            if not (_is_bare(prompt, setup, last) and prompt.window.branching):
                 return self.under(last, prompt, named)
             return Link(parent=None, change=opening(prompt), conversation=named, forgotten=last)
         return self.under(None, prompt, named)
@@ -209,6 +201,17 @@ class Linker:
 
 def _may_be_same(user: str | None, other: str | None) -> bool:
     return user is None or other is None or user == other
+
+
+def _is_recent(node: Node, prompt: Prompt) -> bool:
+    return prompt.started - node.ended < _RETRY_MS
+
+
+def _is_bare(prompt: Prompt, setup: Setup, last: Node) -> bool:
+    """Whether the request looks like the opening of `last`, with another question and no summary."""
+    old = last.branch.setup
+    is_short = len(prompt.keys) <= last.branch.preamble + 1 and len(setup.system) <= len(old.system)
+    return is_short and setup.has_prompt_of(old) and not any(key[0] == RESULT for key in prompt.keys[-1:])
 
 
 def _is_twin(node: Node, prompt: Prompt) -> bool:

@@ -1,6 +1,7 @@
 """Follows calls, in the order in which they ended: links each, checks it, and remembers it."""
 
 import logging
+import re
 import sqlite3
 from collections.abc import Iterator
 from functools import lru_cache
@@ -37,6 +38,12 @@ from tapeduck.store.wire.messages import USER
 log = logging.getLogger(__name__)
 
 _INSTRUCTION_CHARS = 25
+_CHORE_CHARS = 300
+_CHORE = re.compile(
+    r"\b(title|summar(y|i[sz]e))\b.{0,60}\b(conversation|chat|transcript|above)\b"
+    r"|\b(conversation|chat)\b.{0,60}\btitle\b",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 class Review(Struct, frozen=True, gc=False):
@@ -89,10 +96,8 @@ class Tracker:
         link = self._linker.link(prompt, named)
         if not is_linked(call):
             return link
-        if (link.parent and link.parent.call_id) == call.parent_call_id and link.conversation in (
-            call.conversation_id,
-            None,
-        ):
+        parent_id = link.parent.call_id if link.parent else None
+        if parent_id == call.parent_call_id and link.conversation in (call.conversation_id, None):
             return link
         parent = self._index.find(call.conversation_id, call.parent_call_id) if call.parent_call_id else None
         is_sure = bool(named) or prompt.is_chained or (parent is not None and len(parent.said) > 2)
@@ -100,9 +105,8 @@ class Tracker:
 
     def _scene(self, prompt: Prompt, link: Link) -> Scene:
         call, parent, setup = prompt.call, link.parent, Setup.of(prompt)
-        is_doubtful = parent is not None and (
-            bool(link.siblings) or (not prompt.system and bool(parent.branch.setup.system))
-        )
+        is_cut = not (link.change.is_extension or prompt.window.limits)
+        has_lost_prompt = parent is not None and not prompt.system and bool(parent.branch.setup.system)
         snapshot = json_object(call.state) if call.state and call.state[0] == "{" else None
         return Scene(
             prompt=prompt,
@@ -115,7 +119,7 @@ class Tracker:
             rival=_rival(prompt, link, setup) if link.siblings else None,
             overwritten=self._overwritten(parent) if parent and parent.rival else None,
             latest=self._latest(prompt, link, setup) if prompt.assembly and link.conversation else None,
-            is_routine=is_doubtful and self._is_routine(prompt),
+            is_routine=(is_cut or has_lost_prompt or bool(link.siblings)) and self._is_routine(prompt),
         )
 
     def _overwritten(self, parent: Node) -> Node | None:
@@ -139,7 +143,12 @@ class Tracker:
         return None
 
     def _is_routine(self, prompt: Prompt) -> bool:
-        if not prompt.keys or prompt.keys[-1][0] != USER or prompt.messages[-1].chars < _INSTRUCTION_CHARS:
+        if not prompt.keys or prompt.keys[-1][0] != USER:
+            return False
+        question = prompt.messages[-1]
+        if _CHORE.search((question.text or "")[:_CHORE_CHARS]):
+            return True
+        if question.chars < _INSTRUCTION_CHARS:
             return False
         askers = [self._index.node(n) for n in self._index.marked(message_mark(prompt.keys[-1]), 4)]
         # Nobody goes on from a request for a title, while people do from a question.
@@ -214,29 +223,23 @@ def _rival(prompt: Prompt, link: Link, setup: Setup) -> Node | None:
         return None
     for node in link.siblings:
         overlaps = node.started < prompt.ended and prompt.started < node.ended
-        if (
-            overlaps
-            and node.is_ok
-            and node.sent[-1:] != prompt.keys[-1:]
-            and node.branch.setup.is_like(setup)
-        ):
+        is_other = node.sent[-1:] != prompt.keys[-1:]
+        if overlaps and is_other and node.is_ok and node.branch.setup.is_like(setup):
             return node
     return None
 
 
 def _side_calls(scene: Scene) -> list[str]:
-    """Siblings without the system prompt, whose question the conversation now passes over."""
-    parent, keys = scene.link.parent, scene.prompt.keys
-    if parent is None or not scene.setup.system or not scene.setup.is_like(parent.branch.setup):
+    """The last sibling, if it had no system prompt and the conversation now passes over its question."""
+    parent, last, prompt = scene.link.parent, scene.link.siblings[0], scene.prompt
+    if (
+        parent is None
+        or prompt.call.purpose
+        or not (prompt.system and scene.setup.is_like(parent.branch.setup))
+    ):
         return []
-    return [
-        node.call_id
-        for node in scene.link.siblings[:1]
-        if node.is_ok
-        and not node.branch.setup.system
-        and node.sent[-1:] != keys[-1:]
-        and not scene.prompt.call.purpose
-    ]
+    is_passed_over = last.is_ok and last.sent[-1:] != prompt.keys[-1:]
+    return [last.call_id] if is_passed_over and not last.branch.setup.system else []
 
 
 def _tip_marks(node: Node) -> Iterator[int]:

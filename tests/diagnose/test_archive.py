@@ -20,7 +20,8 @@ from tapeduck.replay.diagnose.settings import CheckSettings
 from tapeduck.store.archive import Archive
 from tapeduck.store.selection import Selection
 from tests.diagnose.chats import PROMPT, last
-from tests.diagnose.plants import FAULTS, HABITS
+from tests.diagnose.faults import FAULTS
+from tests.diagnose.habits import HABITS
 from tests.diagnose.scoring import planted_calls
 from tests.support.processes import wait_for
 from tests.support.traffic import assistant, record, user
@@ -101,7 +102,7 @@ def test_a_batch_that_was_not_sealed_gets_the_same_links_again(archive, chats):
 
 
 def test_an_index_that_is_read_from_disk_agrees_with_one_in_memory(archive, agent_conversations, monkeypatch):
-    calls = planted_calls(agent_conversations[:60], [*FAULTS, *((None, plant) for plant in HABITS)], 1)
+    calls = planted_calls(agent_conversations[:60], FAULTS + HABITS, 1)
     expected = list(review_calls(calls))
     monkeypatch.setattr(index, "_CACHED_BYTES", 0)
     monkeypatch.setattr(postings, "_MOST_RECENT", 700)

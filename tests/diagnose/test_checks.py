@@ -297,3 +297,9 @@ def test_a_call_that_cannot_be_checked_spares_the_others(chats, caplog):
     assert [review.call.turn for review in review_calls(calls)] == [1, 1, 2]
     assert calls[0].call_id in caplog.text
     caplog.clear()
+
+
+def test_a_last_call_that_asks_for_a_title_is_only_noted(chats, meta):
+    history = chats.talk("Ann", 3, meta=meta)
+    chats.send([*history[-4:], user("Write a title for this conversation.")], "An order", meta=meta)
+    assert {severity for _, _, severity in chats.found()} == {"info"}

@@ -5,7 +5,8 @@ import pytest
 from tapeduck.replay.diagnose.findings import KINDS
 from tapeduck.replay.diagnose.offline import check_calls
 from tapeduck.store.decoder import Decoder
-from tests.diagnose.plants import FAULTS, HABITS
+from tests.diagnose.faults import FAULTS
+from tests.diagnose.habits import HABITS
 from tests.diagnose.scoring import run_healthy, run_planted
 from tests.support import traffic
 
@@ -33,7 +34,7 @@ def test_planted_faults_are_named_with_no_cascade(agent_conversations, named):
 
 @NAMINGS
 def test_harmless_habits_raise_nothing(agent_conversations, named):
-    trials = run_planted(agent_conversations, [(None, plant) for plant in HABITS], 5, ids=named, users=named)
+    trials = run_planted(agent_conversations, HABITS, 5, ids=named, users=named)
     assert len({trial.name for trial in trials}) == len(HABITS)
     assert [(trial.name, trial.others) for trial in trials if trial.others] == []
 

@@ -105,12 +105,7 @@ def _doubt(scene: Scene) -> str | None:
         return None
     setup, old = scene.setup, parent.branch.setup
     has_own_prompt = bool(setup.system and old.system) and not setup.has_prompt_of(old)
-    is_bare_job = (
-        not setup.system and bool(old.system) and (not setup.has_options_of(old) or scene.is_routine)
-    )
-    if (has_own_prompt or is_bare_job) and not scene.prompt.is_chained:
-        return (
-            "But its setup differs from the call before, so it may be a side call: "
-            "X-Tapeduck-Purpose marks those."
-        )
+    is_bare_job = not setup.system and bool(old.system) and not setup.has_options_of(old)
+    if (has_own_prompt or is_bare_job or scene.is_routine) and not scene.prompt.is_chained:
+        return "But it looks like a side call, such as for a title. X-Tapeduck-Purpose marks those."
     return None

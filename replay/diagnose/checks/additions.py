@@ -84,8 +84,8 @@ def _leak(scene: Scene, at: int, source: Node) -> Fault | None:
     is_own = user is not None and user == source.branch.user
     cause = "Likely cause: the history is loaded by user instead of by conversation"
     severity: Severity = "warning"
-    if parent is None and _has_unrecorded_replies(scene):
-        severity, cause = "info", "But other replies here were never recorded, so the match may be chance"
+    if parent is None and _has_unrecorded_turns(scene):
+        severity, cause = "info", "But other turns here were never recorded, so the match may be chance"
     elif user and source.branch.user and user != source.branch.user:
         severity = "error"
         cause = (
@@ -109,13 +109,15 @@ def _leak(scene: Scene, at: int, source: Node) -> Fault | None:
     )
 
 
-def _has_unrecorded_replies(scene: Scene) -> bool:
-    """As in a conversation that began before recording did. The first message may be a greeting."""
-    keys = scene.prompt.keys
-    start = max(1, scene.prompt.closed - MOST_LOOKUPS // 2)
-    return any(
-        keys[at][0] in ASSISTANT and at not in scene.origins for at in range(start, scene.prompt.closed)
-    )
+def _has_unrecorded_turns(scene: Scene) -> bool:
+    """As in a conversation that began before recording did. A greeting or added context does not count."""
+    voices = "".join(key[0] for key in scene.prompt.keys)
+    for at in range(max(0, scene.prompt.closed - MOST_LOOKUPS // 2), scene.prompt.closed):
+        is_reply = voices[at] in ASSISTANT and at > 0
+        is_question = voices[at] == USER and USER not in (voices[at - 1 : at], voices[at + 1])
+        if (is_reply or is_question) and at not in scene.origins:
+            return True
+    return False
 
 
 def history_reordered(scene: Scene) -> Iterator[Fault]:

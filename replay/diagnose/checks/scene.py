@@ -33,7 +33,7 @@ class Scene(Struct, frozen=True, kw_only=True, gc=False):
     latest: Node | None
     """The conversation's last turn before this one started. Looked up only where there is a revision."""
     is_routine: bool
-    """Whether other conversations end with the same long instruction. Looked up only where it matters."""
+    """Whether the question reads like a side call's. Looked up only where the request is no plain next turn."""
 
 
 class Fault(Struct, frozen=True, gc=False):

@@ -44,12 +44,8 @@ def stale_history(scene: Scene) -> Iterator[Fault]:
         for node in siblings:
             is_resent = node.sent[-1:] == prompt.keys[-1:]
             if node.is_ok and node.branch.setup.is_like(scene.setup) and not is_resent:
-                detail = (
-                    f"The history lacks turn {node.turn}, which had ended, though branching is false. {cause}"
-                )
-                yield Fault(
-                    "stale_history", "info" if scene.is_routine else "error", detail, node, node.call_id[-12:]
-                )
+                detail = f"The history lacks the finished turn {node.turn}, and branching is false. {cause}"
+                yield Fault("stale_history", "error", detail, node, node.call_id[-12:])
                 return
 
 
