@@ -14,14 +14,21 @@ from msgspec.structs import replace
 from tapeduck.replay.diagnose.align import Change, compare, opening
 from tapeduck.replay.diagnose.evidence import ENOUGH, SURE, weigh
 from tapeduck.replay.diagnose.index import Index, home_mark, mark_of
-from tapeduck.replay.diagnose.marks import failure_mark, message_mark, scope_of, summary_marks, tip_mark
+from tapeduck.replay.diagnose.marks import (
+    TIP_LENGTH,
+    failure_mark,
+    message_mark,
+    scope_of,
+    summary_marks,
+    tip_mark,
+    tool_call_mark,
+)
 from tapeduck.replay.diagnose.node import STRAY, Node, Setup
 from tapeduck.replay.diagnose.prompt import ASSISTANT, Prompt
 from tapeduck.store.wire.messages import RESULT, USER
 
 _CANDIDATES = 6
 _LATE_PROBES, _EARLY_PROBES = 8, 3
-_COMMON_OPENING = 4
 _RETRY_MS = 10 * 60 * 1000
 
 
@@ -50,7 +57,7 @@ class Linker:
             return self._follow_chain(prompt, named)
         scope = scope_of(named, prompt.call.user_id)
         # A call that failed has used up its parent, but a stranger who opened alike may still be waiting.
-        is_common = not named and prompt.closed <= _COMMON_OPENING
+        is_common = not named and prompt.closed <= TIP_LENGTH
         first, second = (self._retry, self._extension) if is_common else (self._extension, self._retry)
         return (
             first(prompt, named, scope)
@@ -101,7 +108,7 @@ class Linker:
             return None
         fitting: list[tuple[Node, Change]] = []
         tips = self._index.marked(tip_mark(scope, prompt.keys[: prompt.closed]), 1 if named else _CANDIDATES)
-        for node in map(self._index.node, tips):
+        for node in list(map(self._index.node, tips)) or self._callers(prompt, named):
             change = compare(node, prompt)
             if change.is_echoed and (named or not any(gap.new for gap in change.gaps[:-1])):
                 fitting.append((node, change))
@@ -110,6 +117,15 @@ class Linker:
         node, change = max(fitting, key=lambda fit: _tip_rank(fit, prompt))
         is_sure = bool(named) or len(fitting) == 1
         return Link(parent=node, change=change, conversation=node.branch.conversation, is_sure=is_sure)
+
+    def _callers(self, prompt: Prompt, named: str | None) -> list[Node]:
+        """A very short history may hold nothing but a tool call that strangers make too."""
+        made = prompt.messages[prompt.closed - 1].tool_call_ids
+        if named or not made or prompt.closed >= TIP_LENGTH:
+            return []
+        found = self._index.marked(tool_call_mark(prompt.keys[prompt.closed - 1], made[-1]), _CANDIDATES)
+        own = [n for n in map(self._index.node, found) if _may_be_same(n.branch.user, prompt.call.user_id)]
+        return [node for node in own if not self._has_child(node)]
 
     def _search(self, prompt: Prompt, named: str | None) -> Link | None:
         homes, candidates = self._candidates(prompt, named)

@@ -6,7 +6,7 @@ from tapeduck.replay.diagnose.index import mark_of
 from tapeduck.replay.diagnose.prompt import Keys, Prompt
 from tapeduck.store.wire.jsontext import as_text
 
-_TIP_LENGTH = 4
+TIP_LENGTH = 4
 _SUMMARY_LENGTH = 40
 _SUMMARY_MESSAGES = 4
 
@@ -18,17 +18,22 @@ def scope_of(named: str | None, user: str | None) -> str:
 
 def tip_mark(scope: str, keys: Keys) -> int:
     """Of a call that has no child yet, by how its request and reply end."""
-    return mark_of(scope, *keys[-_TIP_LENGTH:])
+    return mark_of(scope, *keys[-TIP_LENGTH:])
 
 
 def failure_mark(scope: str, keys: Keys) -> int:
     """Of a failed call that has not been tried again, by its history up to the first open message."""
-    return mark_of("failed", scope, *keys[-_TIP_LENGTH:])
+    return mark_of("failed", scope, *keys[-TIP_LENGTH:])
 
 
 def message_mark(key: str) -> int:
     """Of the call that first sent a question, or gave a reply."""
     return int(key[:12], 16)
+
+
+def tool_call_mark(key: str, call_id: str) -> int:
+    """Of the call whose reply ended with this tool call. Its id tells it from a stranger's equal one."""
+    return mark_of("tool", key, call_id)
 
 
 def example_mark(key: str) -> int:

@@ -31,7 +31,8 @@ def trace(prompt: Prompt, link: Link, index: Index) -> dict[int, Origin]:
     new = [at for gap in gaps for at in gap.new]
     origins = {at: Origin("copy") for at in _copies(prompt, link, new)} if new else {}
     asked = [at for at in new if keys[at][0] in ASSISTANT or (keys[at][0] == USER and at < len(keys) - 1)]
-    for at in [at for at in asked if at not in origins][-MOST_LOOKUPS:]:
+    doubled = {keys[at] for at in origins}
+    for at in [at for at in asked if keys[at] not in doubled][-MOST_LOOKUPS:]:
         if origin := _look_up(prompt, link, index, at):
             origins[at] = origin
     return origins

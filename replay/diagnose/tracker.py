@@ -19,12 +19,14 @@ from tapeduck.replay.diagnose.growth import grow
 from tapeduck.replay.diagnose.index import Index, mark_of
 from tapeduck.replay.diagnose.linker import Link, Linker
 from tapeduck.replay.diagnose.marks import (
+    TIP_LENGTH,
     example_mark,
     failure_mark,
     message_mark,
     scope_of,
     summary_mark,
     tip_mark,
+    tool_call_mark,
 )
 from tapeduck.replay.diagnose.node import Node, Setup
 from tapeduck.replay.diagnose.origins import trace
@@ -245,7 +247,7 @@ def _side_calls(scene: Scene) -> list[str]:
 def _tip_marks(node: Node) -> Iterator[int]:
     branch = node.branch
     scope = scope_of(None if branch.inferred else branch.conversation, branch.user)
-    return (tip_mark(scope, node.sent[-4:] + form) for form in node.replies if form)
+    return (tip_mark(scope, node.sent[-TIP_LENGTH:] + form) for form in node.replies if form)
 
 
 def _marks(scene: Scene, node: Node) -> Iterator[int]:
@@ -260,6 +262,8 @@ def _marks(scene: Scene, node: Node) -> Iterator[int]:
     yield from _tip_marks(node)
     if prompt.keys and prompt.keys[-1][0] == USER:
         yield message_mark(prompt.keys[-1])
+    if node.branch.inferred and node.reply and call.tool_calls and (made := call.tool_calls[-1].id):
+        yield tool_call_mark(node.reply[-1], made)
     if call.endpoint == "responses" and call.response_id:
         yield mark_of(call.response_id)
     if not node.is_ok:

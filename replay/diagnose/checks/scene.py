@@ -33,7 +33,7 @@ class Scene(Struct, frozen=True, kw_only=True, gc=False):
     latest: Node | None
     """The conversation's last turn before this one started. Looked up only where there is a revision."""
     is_routine: bool
-    """Whether the question reads like a side call's. Looked up only where the request is no plain next turn."""
+    """Whether the question reads like a side call's. Looked up only where that could matter."""
 
 
 class Fault(Struct, frozen=True, gc=False):
