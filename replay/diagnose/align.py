@@ -72,9 +72,14 @@ def compare(parent: Node, prompt: Prompt) -> Change:
     return _differences(parent, prompt, said, before, places)
 
 
-def shared_blocks(old: Sequence[str], new: Sequence[str]) -> list[Block]:
+def shared_blocks(old: Sequence[str], new: Sequence[str], *, may_slide: bool = True) -> list[Block]:
     """The stretches that the lists share, in order. Their starts are matched first, then the end of `old`."""
     head = common_start(old, new)
+    if may_slide and 0 < head < len(old):
+        # A window may have slid from one "yes" to the next.
+        end, tail = _end_of(old, new, 0)
+        if end == tail > head:
+            return [(len(old) - tail, 0, tail)]
     end, tail = _end_of(old, new, head)
     old_stop, new_stop = len(old) - tail, (end - tail if tail else len(new))
     middle: list[Block] = []
@@ -131,7 +136,8 @@ def _differences(parent: Node, prompt: Prompt, said: Keys, before: Keys, known: 
     places = [STRAY] * len(keys)
     spots: list[tuple[range, range, int]] = []
     old_at = new_at = lead = 0
-    for old, new, size in [*shared_blocks(before, keys), (len(before), len(keys), 0)]:
+    blocks = shared_blocks(before, keys, may_slide=STRAY not in known)  # else a copy may have been taken out
+    for old, new, size in [*blocks, (len(before), len(keys), 0)]:
         if old > old_at or new > new_at or not size:
             spots.append((range(old_at, old), range(new_at, new), lead))
         places[new : new + size] = known[old : old + size]

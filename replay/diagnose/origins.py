@@ -1,16 +1,18 @@
 """Where the messages come from that a request has and its parent had not."""
 
 from collections import Counter
+from collections.abc import Container
 from typing import Literal
 
 from msgspec import Struct
 
+from tapeduck.replay.diagnose.align import Change, Gap
 from tapeduck.replay.diagnose.evidence import TELLING_CHARS
 from tapeduck.replay.diagnose.index import Index
 from tapeduck.replay.diagnose.linker import Link
 from tapeduck.replay.diagnose.marks import example_mark, message_mark
 from tapeduck.replay.diagnose.node import Node
-from tapeduck.replay.diagnose.prompt import ASSISTANT, Prompt
+from tapeduck.replay.diagnose.prompt import ASSISTANT, Keys, Prompt
 from tapeduck.store.wire.messages import RESULT, USER
 
 _SOURCES = 6
@@ -21,6 +23,8 @@ class Origin(Struct, frozen=True, gc=False):
     kind: Literal["copy", "own", "foreign", "stock"]
     """A second copy; said on another branch or by a side call; said in another conversation; or in many."""
     source: Node | None = None
+    is_weak: bool = False
+    """Whether the words are so common that the source is a guess."""
 
 
 def trace(prompt: Prompt, link: Link, index: Index) -> dict[int, Origin]:
@@ -28,7 +32,8 @@ def trace(prompt: Prompt, link: Link, index: Index) -> dict[int, Origin]:
     gaps, keys = link.change.gaps, prompt.keys
     if len(gaps) == 1 and len(gaps[0].new) == 1 and keys[gaps[0].new[0]][0] not in ASSISTANT:
         return {}
-    new = [at for gap in gaps for at in gap.new]
+    unplaced = {at for gap in gaps for at in gap.new}
+    new = [at for at in sorted(unplaced) if not _fills_a_hole(keys, at, unplaced)]
     origins = {at: Origin("copy") for at in _copies(prompt, link, new)} if new else {}
     asked = [at for at in new if keys[at][0] in ASSISTANT or (keys[at][0] == USER and at < len(keys) - 1)]
     doubled = {keys[at] for at in origins}
@@ -80,25 +85,31 @@ def _look_up(prompt: Prompt, link: Link, index: Index, at: int) -> Origin | None
     asked = prompt.keys[at - 1] if at > 0 and key[0] != USER else ""
     answering = [node for node in sources if asked[:1] == USER and node.sent[-1:] == (asked,)]
     is_one = len({node.branch.conversation for node in answering or sources}) == 1
-    if answering:
-        is_foreign = is_one or (link.parent is not None and _is_telling(prompt, at - 1))
-    else:
-        is_foreign = _is_telling(prompt, at) and not _may_be_chance(prompt, link, at, is_common=not is_one)
-    return Origin("foreign" if is_foreign else "stock", (answering or sources)[0])
-
-
-def _may_be_chance(prompt: Prompt, link: Link, at: int, *, is_common: bool) -> bool:
-    """Whether a lone message may be a greeting, or this conversation's own, though another said it too."""
+    source = (answering or sources)[0]
+    if answering and (is_one or link.parent is not None):
+        return Origin("foreign", source, is_weak=not (is_one or _is_telling(prompt, at - 1)))
     if link.parent is None:
-        return True
-    change = link.change
-    gap = next(gap for gap in change.gaps if at in gap.new)
-    is_inserted = not gap.lost and gap.lead > 0 and gap is not change.gaps[-1]
-    if is_inserted or prompt.keys[at][0] != USER:
-        return is_common and not is_inserted
+        return Origin("stock", source)  # a lone message at the start may be a greeting
+    gap = next(gap for gap in link.change.gaps if at in gap.new)
+    if not gap.lost and gap.lead > 0 and gap is not link.change.gaps[-1]:
+        # Nothing but a fault puts a message into the middle.
+        return Origin("foreign", source, is_weak=key[0] == USER and not _is_telling(prompt, at))
+    is_foreign = is_one and _is_telling(prompt, at) and not _may_be_own(prompt, link.change, gap, at)
+    return Origin("foreign" if is_foreign else "stock", source)
+
+
+def _may_be_own(prompt: Prompt, change: Change, gap: Gap, at: int) -> bool:
+    """Whether these may be this user's words, though another happened to say them too."""
     is_reworded = any(change.said[place][0] == USER for place in gap.lost)
     is_before_reminder = at >= prompt.closed and prompt.keys[-1] in change.before
-    return is_common or is_reworded or is_before_reminder
+    return prompt.keys[at][0] == USER and (is_reworded or is_before_reminder)
+
+
+def _fills_a_hole(keys: Keys, at: int, fresh: Container[int]) -> bool:
+    """Whether a question stands between two old replies, where one has to be."""
+    around = keys[at - 1 : at + 2 : 2] if at else ()
+    is_between = len(around) == 2 and all(key[0] in ASSISTANT for key in around)
+    return keys[at][0] == USER and is_between and at + 1 not in fresh
 
 
 def _has_said(node: Node, key: str) -> bool:

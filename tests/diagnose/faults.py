@@ -58,7 +58,7 @@ def one_turn_gone(site):
 
 @fault("message_dropped")
 def one_tool_exchange_gone(site):
-    at = site.pick(is_result)
+    at = site.pick_lone_result()
     site.need(any(map(is_result, site.step.messages[:at])))
     site.splice(at - 1, at + 1)
 
@@ -134,7 +134,7 @@ def reply_changed(site):
 
 @fault("history_rewritten")
 def tool_call_changed(site):
-    at = site.pick(is_result) - 1
+    at = site.pick_lone_result() - 1
     call = site.step.messages[at]["tool_calls"][0]
     site.splice(at, at + 1, [assistant(None, (call["id"], call["function"]["name"], {"n": site.fresh("")}))])
 
@@ -173,6 +173,7 @@ def foreign_message_alone(site):
 def foreign_tool_exchange(site):
     steps = [s for s in site.choose(site.others) if s.at < site.step.at - 1 and is_result(s.messages[-1])]
     exchange = site.choose(steps).messages[-2:]
+    site.need(exchange[0].get("tool_calls"))
     site.need(all(exchange[1]["content"] != m.get("content") for m in site.script[-1].messages))
     at = site.pick(is_user) + 1
     site.splice(at, at, exchange)

@@ -42,6 +42,12 @@ class Site:
         messages = self.step.messages
         return self.choose([i for i in range(start, len(messages) - 1) if test(messages[i])])
 
+    def pick_lone_result(self):
+        """The position of an earlier result that is the only one for the message before it."""
+        at = self.pick(is_result)
+        self.need(len(self.step.messages[at - 1].get("tool_calls") or ()) == 1)
+        return at
+
     def choose(self, options):
         self.need(options)
         return self.rng.choice(options)

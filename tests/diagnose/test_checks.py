@@ -303,3 +303,22 @@ def test_a_last_call_that_asks_for_a_title_is_only_noted(chats, meta):
     history = chats.talk("Ann", 3, meta=meta)
     chats.send([*history[-4:], user("Write a title for this conversation.")], "An order", meta=meta)
     assert {severity for _, _, severity in chats.found()} == {"info"}
+
+
+def test_a_short_answer_is_no_copy_when_its_context_is_taken_out(chats, meta):
+    history = chats.talk("Ann", 1, meta=meta)
+    for number in range(3):
+        chats.send(
+            [*history, user(f"Handbook page {number}. The user says: yes")], f"Step {number}", meta=meta
+        )
+        history += [user("yes"), assistant(f"Step {number}")]
+    assert chats.found() == []
+
+
+def test_a_window_that_slides_from_one_yes_to_the_next_lost_its_front(chats, meta):
+    history = [PROMPT]
+    for number in range(5):
+        history.append(user("yes"))
+        chats.send(last(5)(history), f"This is step {number} of the form.", meta=meta)
+        history.append(assistant(f"This is step {number} of the form."))
+    assert chats.found() == [(3, "history_clipped", "error")]

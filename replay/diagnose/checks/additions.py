@@ -84,7 +84,9 @@ def _leak(scene: Scene, at: int, source: Node) -> Fault | None:
     is_own = user is not None and user == source.branch.user
     cause = "Likely cause: the history is loaded by user instead of by conversation"
     severity: Severity = "warning"
-    if parent is None and _has_unrecorded_turns(scene):
+    if scene.origins[at].is_weak:
+        severity, cause = "info", "But many say the same, so the match may be chance"
+    elif parent is None and _has_unrecorded_turns(scene):
         severity, cause = "info", "But other turns here were never recorded, so the match may be chance"
     elif user and source.branch.user and user != source.branch.user:
         severity = "error"

@@ -47,7 +47,7 @@ def _seems_cut(scene: Scene) -> bool:
     if parent and parent.input_tokens and parent.branch.setup.model == prompt.call.model:
         has_grown = scene.link.change.is_extension and prompt.estimate > parent.estimate
         if has_grown and counted == parent.input_tokens and parent.branch.counts_move:
-            return scene.setup == parent.branch.setup
+            return scene.setup.is_like(parent.branch.setup)
         if has_grown and counted < parent.input_tokens and is_short:
             return True
     # Local servers cut to a power of two.
