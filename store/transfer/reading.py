@@ -129,9 +129,12 @@ def _attempt(
 
 def _as_text(stream: IO[bytes], head: bytes, encoding: str | None) -> IO[str]:
     """Lines end at CR and LF only. Bytes that are not in the encoding spoil only their own line."""
-    found = json.detect_encoding(head)
+    # A log that was truncated while its writer had it open starts with zeros.
+    found = "utf-8" if head.startswith(bytes(4)) else json.detect_encoding(head)
     if found.startswith(("utf-16", "utf-32")):
         return io.TextIOWrapper(stream, found, errors="surrogatepass")
+    if any(0 < byte < 9 for byte in head):
+        raise BadRecord("it is not JSON text, a Parquet file or a DuckDB file")
     named = None if head.startswith(codecs.BOM_UTF8) else encoding
     return io.TextIOWrapper(stream, named or "utf-8-sig", errors="surrogateescape")
 

@@ -150,6 +150,7 @@ SAVED = {
     "utf-16-be without a mark": TEXT.encode("utf-16-be"),
     "cr": TEXT.replace("\n", "\r").encode(),
     "blank lines": ("\n \n" + TEXT.replace("\n", "\n\n").rstrip()).encode(),
+    "rotated by truncation": bytes(100) + TEXT.encode(),
     "joined files": b"".join(jsonl(line).encode("utf-8-sig") for line in LINES),
     "gzip": gzip.compress(TEXT.encode("utf-16")),
     "array": json.dumps(LINES).encode(),
@@ -209,6 +210,13 @@ def test_a_broken_item_of_an_array_takes_no_other_with_it(archive):
     Path("log.json").write_text(json.dumps(LINES, indent=2).replace('"Answer 1"\n  }', '"Answer 1"'))
     summary, [problem] = load(archive, "log.json")
     assert (summary.added, problem.split(": ")[0]) == (2, "log.json:14")
+
+
+@pytest.mark.parametrize(("start", "reason"), [(b"PK\3\4", "a zip file"), (b"\x7fELF\2\1", "not JSON text")])
+def test_a_file_of_another_kind_is_named_once(archive, start, reason):
+    Path("file").write_bytes(start + bytes(range(256)) * 9)
+    _, [problem] = load(archive, "file")
+    assert reason in problem
 
 
 def test_a_gzip_file_that_is_cut_short_gives_what_it_holds(archive):

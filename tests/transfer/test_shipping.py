@@ -44,11 +44,12 @@ def test_only_new_calls_are_shipped_even_one_that_began_before_the_others(archiv
     assert sum(file.calls for file in ship(archive, "elsewhere")) == 4
 
 
-def test_shipped_files_import_without_loss_and_imported_calls_are_not_shipped_on(archive):
+def test_shipped_files_import_without_loss_and_imported_calls_are_not_shipped_on(archive, run):
     record(archive, of_every_kind())
     ship(archive)
     assert imported("share") == as_imported(archive.calls())
-    assert ship(Archive("other")) == []
+    done = run("ship", "--archive", "other", "--to", "share")
+    assert (done.stdout, "were imported" in done.stderr) == ("Nothing new to ship.\n", True)
     again, _ = load(Archive("other"), "share")
     assert (again.files, again.merged_before) == (0, 1)
 

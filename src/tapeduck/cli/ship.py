@@ -35,6 +35,8 @@ def command(site: Site, target: str, every: str | None, host_name: str | None) -
     if seconds is None:
         if not _ship_once(archive, place, host_name):
             click.echo("Nothing new to ship.")
+            if archive.query("SELECT bool_and(source = 'import') FROM calls").rows[0][0]:
+                note("All calls in this archive were imported, and only those that it recorded are shipped.")
         return
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
