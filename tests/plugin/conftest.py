@@ -4,22 +4,15 @@ import sys
 
 import pytest
 
+SLOW_PLUGINS = ("cacheprovider", "langsmith_plugin", "hypothesispytest", "anyio", "aiohttp")
+
 
 @pytest.fixture
 def run_pytest(tmp_path):
     """Runs pytest in the test's folder, as a project that has installed tapeduck would."""
 
     def run(*arguments, status=0, env=None):
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "-p",
-            "no:cacheprovider",
-            "-p",
-            "no:langsmith_plugin",
-        ]
+        command = [sys.executable, "-m", "pytest", "-q", *(f"-pno:{name}" for name in SLOW_PLUGINS)]
         command += ["--basetemp", tmp_path / "inner", *arguments]
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
         assert done.returncode == status, done.stdout + done.stderr
