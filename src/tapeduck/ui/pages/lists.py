@@ -1,0 +1,171 @@
+"""Calls, conversations and findings, the latest first.
+
+A page starts before a row, not at a number, so that calls which arrive meanwhile shift nothing.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from duckdb import DuckDBPyConnection
+
+from tapeduck.replay.diagnose.findings import SEVERITIES
+from tapeduck.store.archive import Archive
+from tapeduck.store.errors import UsageError
+from tapeduck.store.records import Call
+from tapeduck.store.selection import Selection
+from tapeduck.ui.filters import OUTCOMES, choice, selection_of
+from tapeduck.ui.rendering import finder
+from tapeduck.ui.visit import WELCOME, View, Visit, fetch
+
+PAGE_ROWS = 50
+
+Row = dict[str, Any]
+
+_CURSOR = re.compile(r"(-?\d{1,17})_(.*)", re.DOTALL)
+_CALLS = "SELECT call_id AS key, started_at AS listed_at FROM calls WHERE {condition}"
+_CONVERSATIONS = """
+    SELECT conversation_id AS key, max(started_at) AS listed_at, min(started_at) AS first_at FROM calls
+    WHERE conversation_id IS NOT NULL AND {condition} GROUP BY conversation_id"""
+_FINDINGS = """
+    SELECT concat_ws(' ', call_id, kind, md5(detail)) AS key, started_at AS listed_at, turn, findings.*
+    FROM findings JOIN (SELECT call_id, started_at, turn FROM calls WHERE {condition}) USING (call_id)
+    WHERE kind = coalesce($kind, kind) AND severity = coalesce($severity, severity)"""
+
+
+@dataclass(frozen=True)
+class Listing:
+    rows: list[Row]
+    total: int
+    older: str | None
+    """Where the next page starts."""
+
+
+@dataclass(frozen=True)
+class Gist:
+    """A call in two lines."""
+
+    asked: str
+    answered: str
+    match: str | None
+    """The text in which a search found it, if that is neither of those."""
+
+
+def calls(visit: Visit) -> View:
+    return _list_page(visit, "calls", _list_calls)
+
+
+def conversations(visit: Visit) -> View:
+    return _list_page(visit, "conversations", _list_conversations)
+
+
+def findings(visit: Visit) -> View:
+    return _list_page(visit, "findings", _list_findings)
+
+
+def _list_page(visit: Visit, template: str, lister: Callable[[Visit, Selection], Listing]) -> View:
+    """A mistake in a filter is shown beside the filters, where it can be mended."""
+    choices = {"outcomes": OUTCOMES, "severities": SEVERITIES}
+    try:
+        listing = lister(visit, visit.archive.resolve(selection_of(visit.query)))
+    except UsageError as error:
+        return View(template, {**choices, "listing": None, "problem": str(error)}, 400)
+    if not listing.total and not visit.archive.query("SELECT 1 FROM calls LIMIT 1").rows:
+        return WELCOME
+    return View(template, {**choices, "listing": listing, "problem": None})
+
+
+def _list_calls(visit: Visit, selection: Selection) -> Listing:
+    with visit.archive.connect() as connection:
+        listing = _page(connection, visit, _CALLS, selection)
+        _add_findings(connection, listing.rows, "call_id")
+    return _with_calls(visit.archive, listing, "key", selection.text)
+
+
+def _list_conversations(visit: Visit, selection: Selection) -> Listing:
+    with visit.archive.connect() as connection:
+        listing = _page(connection, visit, _CONVERSATIONS, selection)
+        _add_findings(connection, listing.rows, "conversation_id")
+        _add_totals(connection, listing.rows)
+    return _with_calls(visit.archive, listing, "first_call", selection.text)
+
+
+def _list_findings(visit: Visit, selection: Selection) -> Listing:
+    wanted = {"kind": visit.query.get("kind"), "severity": choice(visit.query, "severity", SEVERITIES)}
+    with visit.archive.connect() as connection:
+        return _page(connection, visit, _FINDINGS, selection, **wanted)
+
+
+def _page(
+    connection: DuckDBPyConnection, visit: Visit, source: str, selection: Selection, **more: Any
+) -> Listing:
+    """`source` is a query with the columns `key` and `listed_at`."""
+    condition, values = selection.condition()
+    older = "true"
+    if "before" in visit.query:
+        if not (cursor := _CURSOR.fullmatch(visit.query["before"])):
+            raise UsageError("The address names no page of this list.")
+        older = "epoch_us(listed_at) < $micros OR (epoch_us(listed_at) = $micros AND key < $key)"
+        values |= {"micros": int(cursor[1]), "key": cursor[2]}
+    # Counting plain calls is nearly free. Anything else is too slow to work out twice.
+    kept = "NOT MATERIALIZED" if source == _CALLS and not selection.text else "MATERIALIZED"
+    sql = f"""
+        WITH found AS {kept} ({source.format(condition=condition)})
+        SELECT *, epoch_us(listed_at) AS micros FROM (SELECT count(*) AS total FROM found) LEFT JOIN (
+            FROM found WHERE {older} ORDER BY listed_at DESC, key DESC LIMIT {PAGE_ROWS + 1}
+        ) ON true
+        ORDER BY listed_at DESC, key DESC"""
+    found = fetch(connection, sql, values | more)
+    rows = [row for row in found[:PAGE_ROWS] if row["key"] is not None]
+    next_page = f"{rows[-1]['micros']}_{rows[-1]['key']}" if len(found) > PAGE_ROWS else None
+    return Listing(rows, found[0]["total"], next_page)
+
+
+def _about(connection: DuckDBPyConnection, rows: list[Row], sql: str) -> list[Row]:
+    """With the keys written out one by one, DuckDB skips the row groups that hold none."""
+    keys = [row["key"] for row in rows]
+    return fetch(connection, sql.format(keys=", ".join("?" * len(keys))), keys) if keys else []
+
+
+def _add_findings(connection: DuckDBPyConnection, rows: list[Row], column: str) -> None:
+    sql = f"SELECT {column} AS key, histogram(severity) AS found FROM findings WHERE {column} IN ({{keys}})"
+    counts = {row["key"]: row["found"] for row in _about(connection, rows, f"{sql} GROUP BY ALL")}
+    for row in rows:
+        row["findings"] = counts.get(row["key"], {})
+
+
+def _add_totals(connection: DuckDBPyConnection, rows: list[Row]) -> None:
+    """With the call that speaks for each conversation: the first that the filters let through."""
+    totals = _about(connection, rows, "FROM conversations WHERE conversation_id IN ({keys})")
+    by_id = {total["conversation_id"]: total for total in totals}
+    sql = "SELECT conversation_id, started_at, call_id FROM calls WHERE conversation_id IN ({keys})"
+    starts = {(call["conversation_id"], call["started_at"]): call for call in _about(connection, rows, sql)}
+    for row in rows:
+        # A call may be linked anew between two queries.
+        first = starts.get((row["key"], row["first_at"])) if row["key"] in by_id else None
+        row |= {"totals": by_id.get(row["key"]), "first_call": first and first["call_id"]}
+
+
+def _with_calls(archive: Archive, listing: Listing, column: str, text: str | None) -> Listing:
+    wanted = [row[column] for row in listing.rows if row[column]]
+    found = {call.call_id: call for call in archive.load(wanted, bodies=False)}
+    rows = [
+        row | {"call": call, "gist": _gist(call, text)}
+        for row in listing.rows
+        if (call := found.get(row[column]))
+    ]
+    return Listing(rows, listing.total, listing.older)
+
+
+def _gist(call: Call, text: str | None) -> Gist:
+    asked = next((m.text for m in reversed(call.messages) if m.role == "user" and m.text), "")
+    tools = " ".join(f"{made.name}({made.arguments or ''})" for made in call.tool_calls)
+    answered = call.error or call.reply_text or call.refusal or tools
+
+    def texts() -> Iterator[str]:
+        yield from (asked, answered, call.reply_text or "", tools)
+        yield from (message.text or "" for message in reversed(call.messages))
+
+    match = next(filter(finder(text).search, texts()), None) if text else None
+    return Gist(asked, answered, None if match in (asked, answered) else match)

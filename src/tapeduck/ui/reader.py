@@ -1,0 +1,46 @@
+"""The one thread that opens the archive.
+
+DuckDB's lock on the file belongs to the process, and closing any connection frees it for all. With
+one thread, no page can unlock the file under another, and the event loop never waits for the disk.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from tapeduck.store import duty
+from tapeduck.store.archive import Archive
+
+T = TypeVar("T")
+
+_RESPITE_SECONDS = 30.0
+
+
+class Reader:
+    def __init__(self, archive: Archive) -> None:
+        self.archive = archive
+        self.lag: str | None = None
+        """Why recent calls may be missing."""
+        self._next_try = 0.0
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="archive")
+
+    async def read(self, work: Callable[[], T]) -> T:
+        """Runs the work on an archive that has caught up. If the visitor leaves first, it never starts."""
+
+        def caught_up() -> T:
+            self._catch_up()
+            return work()
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, caught_up)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _catch_up(self) -> None:
+        """A stuck archiver takes seconds to give up on, so not every page waits for it."""
+        archive = self.archive
+        if archive.folder.exists() and time.monotonic() >= self._next_try:
+            self.lag = duty.catch_up(archive.folder, archive.settings, archive.analyst)
+            self._next_try = time.monotonic() + _RESPITE_SECONDS if self.lag else 0.0

@@ -1,0 +1,61 @@
+// Conveniences only: every page works without this file.
+"use strict";
+
+const TYPING_PAUSE_MS = 200;
+
+document.addEventListener("keydown", (event) => {
+  if (event.key === "/" && !event.target.closest("input, textarea, select")) {
+    const field = document.querySelector("[data-hotkey]");
+    if (field) event.preventDefault();
+    field?.focus();
+  } else if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
+    event.target.form?.requestSubmit();
+  }
+});
+
+// Blank filters stay out of the address.
+document.addEventListener("formdata", ({ formData }) => {
+  for (const [name, value] of [...formData]) if (value === "") formData.delete(name);
+});
+
+for (const button of document.querySelectorAll("[data-copy]")) {
+  button.addEventListener("click", async () => {
+    const command = button.nextElementSibling;
+    try {
+      await navigator.clipboard.writeText(command.textContent);
+      button.textContent = "Copied";
+    } catch {
+      // There is no clipboard on plain HTTP beyond loopback.
+      getSelection().selectAllChildren(command);
+      button.textContent = "Selected";
+    }
+    setTimeout(() => (button.textContent = "Copy"), 1500);
+  });
+}
+
+// While a fact is typed, the parts marked data-live are taken from the page that the form leads to.
+for (const form of document.querySelectorAll("[data-as-typed]")) {
+  let timer, request;
+  form.addEventListener("input", () => {
+    clearTimeout(timer);
+    request?.abort();
+    request = new AbortController();
+    timer = setTimeout(refresh, TYPING_PAUSE_MS, form, request.signal);
+  });
+}
+
+async function refresh(form, signal) {
+  const address = `?${new URLSearchParams(new FormData(form))}`;
+  try {
+    const response = await fetch(address, { signal });
+    if (!response.ok) throw new Error(response.statusText);
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    for (const part of document.querySelectorAll("[data-live]")) {
+      part.replaceChildren(...(page.getElementById(part.id)?.childNodes ?? []));
+    }
+    history.replaceState(null, "", address);
+  } catch {
+    // An old conclusion must not stand beside a new fact, so let the browser show what is wrong.
+    if (!signal.aborted) form.submit();
+  }
+}

@@ -1,0 +1,65 @@
+"""What a page is given, and what it gives back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from duckdb import DuckDBPyConnection
+
+from tapeduck.store.archive import Archive, IdKind, Parameters
+from tapeduck.store.errors import TapeduckError
+
+_PAGING = ("before", "page")
+
+
+class NotFound(TapeduckError):
+    """The address names something that the archive does not hold."""
+
+
+@dataclass(frozen=True)
+class Visit:
+    archive: Archive
+    path: str
+    query: Mapping[str, str]
+    """The parameters that are not blank."""
+    parts: Mapping[str, str]
+    """The named parts of the path."""
+
+    def link(self, **changes: object) -> str:
+        """This page with other parameters, from its start unless they say otherwise. None removes one."""
+        kept = {name: value for name, value in self.query.items() if name not in _PAGING}
+        return url(self.path, **(kept | changes))
+
+    def resolve(self, kind: IdKind, wanted: str) -> str:
+        if found := self.archive.find_id(kind, wanted):
+            return found
+        raise NotFound(f"No {kind} has the id {wanted!r}. It may have been pruned or forgotten.")
+
+
+@dataclass(frozen=True)
+class View:
+    template: str
+    values: Mapping[str, Any] = field(default_factory=dict)
+    status: int = 200
+
+
+@dataclass(frozen=True)
+class Download:
+    name: str
+    body: bytes
+
+
+WELCOME = View("welcome")
+
+
+def url(path: str, /, **parameters: object) -> str:
+    given = {name: value for name, value in parameters.items() if value not in (None, "")}
+    return quote(path) + (f"?{urlencode(given)}" if given else "")
+
+
+def fetch(connection: DuckDBPyConnection, sql: str, parameters: Parameters = ()) -> list[dict[str, Any]]:
+    """Rows by column name. Opening the file costs more than most queries, so a page's queries share one."""
+    cursor = connection.execute(sql, parameters or None)
+    columns = [column[0] for column in cursor.description]
+    return [dict(zip(columns, row, strict=True)) for row in cursor.fetchall()]
