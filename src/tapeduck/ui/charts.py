@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from tapeduck.ui.rendering import compact
 
-_ROUND_TOPS = (1, 2, 3, 4, 6, 8, 10)
-_ROOM_FOR_A_LABEL = 13
+_ROUND_TOPS = (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10)
+_LETTER_WIDTH = 1.7
 """In percent of the width, like every place along a chart."""
+_LONGEST_LABEL = 8
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def spaced(labels: Sequence[Label]) -> list[Label]:
     """Where labels crowd, the later ones get the room."""
     edge, placed = math.inf, []
     for label in sorted(labels, key=lambda label: -label.place):
-        has_room = label.place <= edge - _ROOM_FOR_A_LABEL
+        has_room = label.place <= edge - _LETTER_WIDTH * min(len(label.text), _LONGEST_LABEL)
         edge = label.place if has_room else edge
         placed.append(Label(label.place, label.text, has_room))
     return placed[::-1]

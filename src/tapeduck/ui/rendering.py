@@ -6,10 +6,12 @@ Every value is escaped, and its control codes are shown as escapes. `marked` alo
 import re
 from collections.abc import Mapping
 from datetime import datetime
+from decimal import Decimal
 from functools import cache
 from typing import Any
 
 import jinja2
+import msgspec
 from markupsafe import Markup
 
 from tapeduck.replay.diagnose.findings import KINDS
@@ -18,7 +20,6 @@ from tapeduck.replay.report import wording
 from tapeduck.store.ids import short_id
 from tapeduck.store.tabular import as_json
 from tapeduck.store.terminal import count_of, excerpt, printable, size_of
-from tapeduck.store.wire.jsontext import NotJSON, loads
 from tapeduck.ui.commands import first_steps
 from tapeduck.ui.visit import url
 
@@ -40,11 +41,15 @@ def compact(value: float) -> str:
     return f"{value:.4g}"
 
 
+def round_money(amount: float) -> str:
+    return f"${Decimal(f'{amount:.2g}'):,f}"
+
+
 def money(amount: float | None) -> str:
     """One call may cost a hundredth of a cent."""
     if amount is None:
         return UNKNOWN
-    return f"${amount:.7f}".rstrip("0").rstrip(".") if 0 < amount < 0.001 else wording.dollars(amount)
+    return round_money(amount) if 0 < amount < 0.001 else wording.dollars(amount)
 
 
 def duration(ms: float | None) -> str:
@@ -60,10 +65,10 @@ def moment(at: datetime) -> str:
 
 
 def indented(text: str) -> str:
-    """JSON laid out to be read. Any other text is left as it is."""
+    """JSON laid out to be read, with every value as it was written. Any other text is left as it is."""
     try:
-        return as_json(loads(text), indent=2) if text.startswith(("{", "[")) else text
-    except (NotJSON, RecursionError):
+        return msgspec.json.format(text, indent=2) if text.startswith(("{", "[")) else text
+    except (ValueError, RecursionError):
         return text
 
 
@@ -81,9 +86,11 @@ def marked(text: str, wanted: str | None) -> Markup:
 
 
 def around(text: str, wanted: str | None, length: int = 160, lead_in: int = 40) -> str:
-    """An excerpt that starts a little before the first match."""
+    """An excerpt that starts at a word a little before the first match."""
     found = finder(wanted).search(text) if wanted else None
     start = max(found.start() - lead_in, 0) if found else 0
+    if found and start:
+        start = text.find(" ", start - 1, found.start()) + 1 or start
     return "…" * bool(start) + excerpt(text[start:], length)
 
 

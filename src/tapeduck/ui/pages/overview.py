@@ -8,7 +8,7 @@ from typing import Any
 from tapeduck.ui.charts import Chart, Column, Label, column_labels, spaced
 from tapeduck.ui.filters import when
 from tapeduck.ui.pages.runs import summaries
-from tapeduck.ui.rendering import compact, duration, moment, money, number
+from tapeduck.ui.rendering import compact, duration, moment, money, number, round_money
 from tapeduck.ui.visit import WELCOME, View, Visit, fetch, url
 
 Row = dict[str, Any]
@@ -17,7 +17,7 @@ _MOST_BUCKETS = 60
 _MOST_VERSIONS = 12
 _RUNS = 5
 _STEPS = [
-    *(timedelta(milliseconds=ms) for ms in (20, 50, 100, 200, 500)),
+    *(timedelta(milliseconds=ms) for ms in (100, 200, 500)),
     *(timedelta(seconds=seconds) for seconds in (1, 2, 5, 10, 30)),
     *(timedelta(minutes=minutes) for minutes in (1, 2, 5, 10, 30)),
     *(timedelta(hours=hours) for hours in (1, 3, 6, 12)),
@@ -38,7 +38,8 @@ _FINDINGS = f"""
     SELECT kind, severity, count(*) AS findings, count(DISTINCT f.conversation_id) AS conversations,
         arg_min(f.code_version, started_at) AS first_version
     FROM findings AS f JOIN calls USING (call_id) WHERE {_RECENT}
-    GROUP BY kind, severity ORDER BY list_position(['error', 'warning', 'info'], severity), findings DESC, kind"""
+    GROUP BY kind, severity
+    ORDER BY list_position(['error', 'warning', 'info'], severity), findings DESC, kind"""
 _LOSSES = "SELECT count(*) AS times FROM losses WHERE $since::TIMESTAMPTZ IS NULL OR noticed_at >= $since"
 
 
@@ -67,7 +68,8 @@ class Timeline:
         seconds = (self.step * self.buckets).total_seconds()
         forms = ((600, "%H:%M:%S"), (86_400, "%H:%M"), (5 * 86_400, "%b %d %H:%M"), (366 * 86_400, "%b %d"))
         form = next((form for longest, form in forms if seconds <= longest), "%b %Y")
-        return column_labels([f"{self.at(bucket):{form}}" for bucket in range(self.buckets)], 3)
+        times = map(self.at, range(self.buckets))
+        return column_labels([f"{at:{form}}" + f".{at:%f}"[:2] * (seconds < 5) for at in times], 3)
 
 
 def overview(visit: Visit) -> View:
@@ -130,7 +132,7 @@ def _charts(timeline: Timeline, buckets: dict[int, Row], versions: Sequence[Row]
         "failed": chart(
             "Errors over time", {"bad": "failed"}, lambda row: [row["failed"]], number, outcome="failed"
         ),
-        "cost": chart("Cost over time", {"part": "spent"}, lambda row: [row["cost"]], money, money),
+        "cost": chart("Cost over time", {"part": "spent"}, lambda row: [row["cost"]], money, round_money),
         "latency": chart(
             "Latency over time",
             {"whole": "p95", "part": "median"},
