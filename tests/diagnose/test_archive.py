@@ -1,17 +1,20 @@
 """Links and findings in a real archive: across restarts, lost indexes, late imports and new settings."""
 
 import json
+import re
 import shutil
 import signal
 import stat
 import urllib.request
 from contextlib import closing
 from os import kill
+from pathlib import Path
 
 import openai
 import pytest
 from msgspec.structs import replace
 
+from tapeduck.config import load_config
 from tapeduck.replay.diagnose import index, postings
 from tapeduck.replay.diagnose.audit import check_archive, relink
 from tapeduck.replay.diagnose.live import LiveAnalyst
@@ -233,3 +236,15 @@ def test_serve_checks_live_calls_across_workers_and_a_killed_archiver(archive, g
     wait_for(lambda: "history_clipped (error)" in proxy.log and 'kind="history_clipped"' in metrics())
     assert proxy.stop() == 0
     assert (turns(archive), kinds(archive)) == ([1, 2, 3, 4, 5, 6], ["history_clipped"])
+
+
+def test_the_audit_queries_and_the_sample_config_in_the_docs_work(archive, chats, tmp_path):
+    docs = Path(__file__).parents[2] / "docs"
+    history = chats.talk("Ann", 4, build=last(3), meta={"conversation": "a", "user": "ann"})
+    chats.talk("Bob", 1, history=history, meta={"conversation": "b", "user": "bob"})
+    record(archive, chats.exchanges)
+    queries = re.findall(r"```sql\n(.*?)```", (docs / "debugging.md").read_text(), re.DOTALL)
+    assert [len(archive.query(query).rows) for query in queries] == [1, 1, 2, 1, 2]
+    (sample,) = re.findall(r"```toml\n(.*?)```", (docs / "history.md").read_text(), re.DOTALL)
+    (tmp_path / "config.toml").write_text(sample)
+    assert len(check_archive(archive, load_config().check)) == 2
