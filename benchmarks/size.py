@@ -80,9 +80,8 @@ def main():
         )
     print("| Work | JSONL log | Archive | Ratio |\n|---|---|---|---|")
     for name, size in sizes.items():
-        print(
-            f"| Size of {CALLS:,} calls: {name} | {log_bytes / 1e6:.1f} MB | {size / 1e6:.1f} MB | 1/{log_bytes / size:.1f} |"
-        )
+        figures = f"{log_bytes / 1e6:.1f} MB | {size / 1e6:.1f} MB | 1/{log_bytes / size:.1f}"
+        print(f"| Size of {CALLS:,} calls: {name} | {figures} |")
 
 
 if __name__ == "__main__":

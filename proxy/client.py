@@ -22,6 +22,10 @@ class Sessions(NamedTuple):
     sockets: aiohttp.ClientSession
 
 
+class _Request(aiohttp.ClientRequest):
+    GET_METHODS = aiohttp.ClientRequest.ALL_METHODS  # or a request with no body would gain a Content-Length
+
+
 def tls_context(network: Network) -> ssl.SSLContext | bool:
     """The system's authorities, and the private one that the config names."""
     if network.ca_file is None:
@@ -45,6 +49,7 @@ async def open_sessions(settings: ProxySettings, network: Network) -> AsyncItera
             auto_decompress=False,
             proxy=network.http_proxy,
             middlewares=middlewares,
+            request_class=_Request,
             read_bufsize=READ_BUFFER_BYTES,
             max_line_size=MAX_HEADER_SIZE,
             max_field_size=MAX_HEADER_SIZE,

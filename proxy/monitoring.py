@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from tapeduck.proxy.recorder import Recorder
 from tapeduck.store import duty
 from tapeduck.store.folder import Folder
-from tapeduck.store.journal.writer import Notice, live_notices
+from tapeduck.store.journal.writer import Notice, notices
 from tapeduck.store.tally import LATENCY_BUCKETS
 
 MAX_HEALTHY_LAG_SECONDS = 60.0
@@ -66,9 +66,9 @@ class Monitor(Collector):
         )
 
     def _health(self, report: duty.Report) -> dict[str, Any]:
-        notices = self._notices()
+        writers = self._writers()
         lag = max(0.0, time.time() - max(report.caught_up_at, self._started))
-        problems = sorted({f"cannot record: {notice.failure}" for notice in notices if notice.failure})
+        problems = sorted({f"cannot record: {notice.failure}" for notice in writers if notice.failure})
         recording = not problems
         if self._recorder.is_slow:
             problems.append("the disk is slow, so records wait in memory")
@@ -80,12 +80,12 @@ class Monitor(Collector):
             "status": "degraded" if problems else "ok",
             "problems": problems,
             "recording": recording,
-            "lost_records": int(report.counters.get("lost", 0)) + sum(notice.lost for notice in notices),
-            "in_flight": sum(notice.in_flight for notice in notices),
+            "lost_records": int(report.counters.get("lost", 0)) + sum(notice.lost for notice in writers),
+            "in_flight": sum(notice.in_flight for notice in writers),
             "archive_lag_seconds": round(lag, 1),
         }
 
-    def _notices(self) -> list[Notice]:
+    def _writers(self) -> list[Notice]:
         """Our own comes from memory, for it matters most when it cannot be written."""
         journal = self._recorder.journal
-        return list((live_notices(self._folder) | {journal.marker.hex(): journal.notice}).values())
+        return list((notices(self._folder) | {journal.marker.hex(): journal.notice}).values())

@@ -21,6 +21,7 @@ from tapeduck.store.folder import Folder
 from tapeduck.store.journal.writer import Journal, open_journal
 from tapeduck.store.pricing import Pricing
 from tapeduck.store.privacy.redactor import Redactor
+from tapeduck.store.recorded_settings import with_recorded
 from tapeduck.store.records import Call
 from tapeduck.store.rows import CALL_COLUMNS, PIECE_COLUMNS, SKELETON_COLUMNS, read_call, read_piece
 from tapeduck.store.selection import MIN_ENDING, Selection
@@ -57,7 +58,7 @@ class Archive:
         analyst: AnalystFactory | None = None,
     ) -> None:
         self.folder = Folder.at(path)
-        self.settings = settings or StoreSettings()
+        self.settings = with_recorded(self.folder, settings or StoreSettings())
         self.analyst = analyst
         self.pricing = Pricing(self.settings.models)
 

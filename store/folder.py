@@ -49,6 +49,10 @@ class Folder:
         return self.root / "salt"
 
     @property
+    def settings(self) -> Path:
+        return self.root / "settings.json"
+
+    @property
     def run(self) -> Path:
         """Locks, and what running processes say of themselves."""
         return self.root / "run"

@@ -18,7 +18,7 @@ from msgspec import Struct
 from tapeduck.store.errors import TapeduckError
 from tapeduck.store.folder import Folder, open_private, sync
 from tapeduck.store.journal.format import NO_CALL, SEGMENT_START, Kind, lock_path, pack, segment_path
-from tapeduck.store.locks import try_lock
+from tapeduck.store.locks import is_held, try_lock
 from tapeduck.store.records import Call, Row
 
 SYNC_SECONDS = 0.5
@@ -46,9 +46,13 @@ def read_notice(lock: Path) -> Notice:
         return Notice()
 
 
-def live_notices(folder: Folder) -> dict[str, Notice]:
+def notices(folder: Folder) -> dict[str, Notice]:
     """By writer id. A dead writer's notice counts until the archiver has taken its losses."""
     return {lock.stem: read_notice(lock) for lock in folder.journal.glob("*.lock")}
+
+
+def live_writers(folder: Folder) -> list[Notice]:
+    return [notice for name, notice in notices(folder).items() if is_held(lock_path(folder.journal, name))]
 
 
 class Journal:

@@ -23,6 +23,23 @@ _KEPT_CALLS = """
     )
     FROM archive.store.call_rows WHERE call_id NOT IN (FROM dropped)"""
 
+# A finding in another call may name the erased one, and its conversation.
+_ERASED_PROOFS = """
+    SET VARIABLE erased_proofs = (
+        SELECT coalesce(list(call_id), []) FROM dropped WHERE call_id IN (
+            SELECT found.related_call_id FROM (
+                SELECT unnest(findings) AS found
+                FROM archive.store.finding_rows ANTI JOIN dropped USING (call_id)
+            )
+        )
+    )"""
+_FINDINGS_WITHOUT_PROOF = """* REPLACE ([
+    CASE WHEN list_contains(getvariable('erased_proofs'), found.related_call_id)
+        THEN struct_update(found, related_call_id := NULL::VARCHAR, detail := 'Its proof was erased.')
+        ELSE found END
+    FOR found IN findings
+] AS findings)"""
+
 
 @contextmanager
 def settled(archiver: Archiver, timeout: float) -> Iterator[DuckDBPyConnection]:
@@ -40,11 +57,13 @@ def rewrite(connection: DuckDBPyConnection, archiver: Archiver) -> None:
     archiver.blank_journals()
     archiver.close()
     shutil.rmtree(folder.cache, ignore_errors=True)
+    connection.execute(_ERASED_PROOFS)
     with database.new_file(connection, folder.database):
         copy_calls(connection, _KEPT_CALLS, "archive.store.pieces")
         for table, columns in schema.tables().items():
             if table not in ("call_rows", "pieces"):
-                rows = f"FROM archive.store.{table} WHERE {_spared(columns)}"
+                values = _FINDINGS_WITHOUT_PROOF if "findings" in columns else "*"
+                rows = f"SELECT {values} FROM archive.store.{table} WHERE {_spared(columns)}"
                 connection.execute(f"INSERT INTO fresh.store.{table} BY NAME {rows}")
         schema.install_views(connection, _live_tail(connection, folder))
 

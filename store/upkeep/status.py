@@ -9,9 +9,8 @@ from typing import Any
 from tapeduck.store import duty
 from tapeduck.store.archive import Archive
 from tapeduck.store.folder import FORMAT_VERSION
-from tapeduck.store.journal.format import lock_path
-from tapeduck.store.journal.writer import Notice, live_notices
-from tapeduck.store.locks import file_holder, is_held
+from tapeduck.store.journal.writer import Notice, live_writers, notices
+from tapeduck.store.locks import file_holder
 from tapeduck.store.upkeep.sizing import TierSize, measure_tiers
 
 
@@ -44,7 +43,6 @@ class Status:
 
 def read_status(archive: Archive) -> Status:
     folder = archive.folder
-    notices = live_notices(folder)
     report = duty.read_report(folder) if duty.is_served(folder) else None
     holder = file_holder(folder.database, ignore=report.pid if report else None)
     with archive.connect() as connection:
@@ -66,14 +64,15 @@ def read_status(archive: Archive) -> Status:
         bytes={"tables": _size(folder.database)}
         | {name: sum(map(_size, p.glob("*"))) for name, p in parts.items()},
         tail_files=len(folder.tail_files()),
-        writers=[notice for writer, notice in notices.items() if is_held(lock_path(folder.journal, writer))],
+        writers=live_writers(folder),
         archiver_pid=report.pid if report else None,
         lag_seconds=round(max(0.0, time.time() - report.caught_up_at), 1)
         if report and report.caught_up_at
         else None,
         archiver_error=report.error if report else None,
         holder=holder,
-        lost_calls=sum(count or 0 for count, _ in losses) + sum(notice.lost for notice in notices.values()),
+        lost_calls=sum(count or 0 for count, _ in losses)
+        + sum(notice.lost for notice in notices(folder).values()),
         losses=[cause for _, cause in losses[-5:]],
         tiers=measure_tiers(archive),
     )

@@ -22,6 +22,8 @@ _REFERENCES = {
     "refers to a message whose id is not unique": """
         SELECT DISTINCT call_id FROM (SELECT call_id, unnest(message_ids) AS id FROM store.all_call_rows)
         WHERE id IN (SELECT id FROM store.all_pieces GROUP BY id HAVING count(*) > 1)""",
+    "has a finding whose related call is missing": """
+        SELECT DISTINCT call_id FROM findings WHERE related_call_id NOT IN (SELECT call_id FROM calls)""",
     # An import may hold just a part of a conversation.
     "continues a call that is missing": """
         SELECT call_id FROM calls
@@ -43,7 +45,11 @@ def verify(archive: Archive, on_call: Callable[[], None] = lambda: None) -> Iter
         for table, columns in schema.tables().items()
         if "call_id" in columns and table not in ("call_rows", "links")
     }
+    privacy = archive.settings.privacy
+    drops_calls = privacy.sample_rate < 1 and privacy.unsampled == "off"
     for problem, query in references.items():
+        if drops_calls and "finding" in problem:
+            continue  # a finding may rest on a call that sampling left out
         yield from (Fault(call_id, problem) for (call_id,) in archive.query(query).rows)
     for call in archive.calls(Selection(where=f"call_id NOT IN ({_MISSING_PIECE})")):
         yield from (Fault(call.call_id, problem) for problem in _body_faults(call))

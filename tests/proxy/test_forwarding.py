@@ -83,11 +83,13 @@ async def test_headers_and_url_pass_byte_for_byte_and_nothing_is_added(proxy, ga
         ("OPTIONS", "/v1", "/v1"),
     ],
 )
-async def test_any_method_and_path_is_relayed(proxy, gateway, client, recorded, method, path, upstream_path):
-    reply = await client.request(method, (await proxy()).url + path)
-    assert reply.status == 200
+async def test_any_method_and_path_is_relayed(proxy, gateway, recorded, method, path, upstream_path):
+    request = f"{method} {path} HTTP/1.0\r\n\r\n".encode()
+    head, _, body = (await send_raw((await proxy()).port, request)).partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.0 200")
+    assert [name for name, _ in gateway.seen[0].headers] == [b"Host"]
     assert [(seen.method, seen.path) for seen in gateway.seen] == [(method, upstream_path)]
-    assert (await recorded())[0].response == await reply.read()
+    assert (await recorded())[0].response == body
 
 
 async def test_large_bodies_and_headers_and_many_calls_pass(proxy, gateway, client, recorded):

@@ -227,3 +227,17 @@ def test_a_wrong_set_up_gets_one_clear_message(gateway, run):
         assert words in line
         assert "secret" not in line
     assert not Path("archive").exists()
+
+
+def test_a_command_without_the_config_still_seals_by_the_proxys_rules(gateway, start, run, archive):
+    Path("prod.toml").write_text('[archiver]\nseal_seconds = 600\n[privacy]\nredact = ["emails"]\n')
+    proxy = start("serve", "--upstream", gateway.url, "--config", "prod.toml")
+    wait_for(lambda: duty.read_report(archive.folder).moved_at)
+    family = proxy.children()
+    ask(proxy, "I am someone@example.com")
+    proxy.kill()
+    wait_for(lambda: not any(map(is_alive, family)))
+    assert traces(archive.folder.journal, "someone@")
+
+    assert rows(run, "SELECT redacted FROM calls") == [(True,)]
+    assert traces(archive.folder.root, "someone@") == []

@@ -86,6 +86,8 @@ def test_forget_names_leaks_and_can_scrub_them(shop, run, scrub):
     tier = "metadata" if scrub else "full"
     assert users(shop) == [("u2", "full", 2), ("u3", tier, 1), ("u4", tier, 1)]
     assert bool(traces(shop.folder.root, "9921, keep")) != scrub
+    assert traces(shop.folder.root, "chat-u1") == []
+    assert ("cross_conversation_leak", None) in shop.query("SELECT kind, related_call_id FROM findings").rows
     run("verify")
 
 

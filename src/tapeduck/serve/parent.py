@@ -6,6 +6,7 @@ import signal
 import socket
 from contextlib import suppress
 
+import duckdb
 import uvloop
 
 from tapeduck.config import Config
@@ -13,9 +14,10 @@ from tapeduck.proxy.server import listen, refuse_loop, url_of
 from tapeduck.serve.children import Child
 from tapeduck.serve.logs import Log
 from tapeduck.serve.worker import router_for, running_worker
-from tapeduck.store import database, duty
+from tapeduck.store import database, duty, schema
 from tapeduck.store.folder import Folder
 from tapeduck.store.privacy.salt import configured_salt
+from tapeduck.store.recorded_settings import record_settings
 
 log = logging.getLogger(__name__)
 
@@ -27,20 +29,26 @@ def serve(config: Config) -> None:
     with listen(config.proxy.host, config.proxy.port) as listener:
         refuse_loop(listener, router)
         Log(config.proxy.log)
-        _prepare(Folder.at(config.archive))
+        _prepare(Folder.at(config.archive), config)
         uvloop.run(_run(config, listener))
 
 
-def _prepare(folder: Folder) -> None:
-    """A plain DuckDB client can open the archive from the moment that the proxy answers."""
+def _prepare(folder: Folder, config: Config) -> None:
+    """A plain DuckDB client sees live calls from the moment that the proxy answers."""
     folder.create()
     if folder.database.exists():
         with suppress(database.Busy):
             database.stored_version(folder, timeout=2.0)
-        return
-    with duty.archiver_lock(folder).attempt() as mine:
-        if mine and not folder.database.exists():
-            database.create(folder.database, folder.tail)
+    try:
+        record_settings(folder, config)
+        with duty.archiver_lock(folder).attempt() as mine, suppress(database.Busy):
+            if mine and not folder.database.exists():
+                database.create(folder.database, folder.tail)
+            elif mine:
+                with database.writing(folder, 0.5) as connection:
+                    schema.install_views(connection, folder.tail)
+    except (OSError, duckdb.IOException) as error:
+        log.error("Calls will be relayed, but the archive cannot be written just now: %s", error)
 
 
 async def _run(config: Config, listener: socket.socket) -> None:

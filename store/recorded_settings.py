@@ -1,0 +1,40 @@
+"""The settings that `serve` last ran with, kept in the archive.
+
+Any command may end up sealing the proxy's journal. Run without the proxy's config, it would otherwise
+archive text that the privacy rules were meant to keep out.
+"""
+
+import json
+
+from tapeduck.store.errors import TapeduckError
+from tapeduck.store.folder import Folder, replacing
+from tapeduck.store.settings import StoreSettings
+
+_SECTIONS = {"privacy", "models"}
+
+
+def record_settings(folder: Folder, settings: StoreSettings) -> None:
+    text = settings.model_dump_json(include=_SECTIONS, exclude_defaults=True)
+    if not folder.settings.exists() or folder.settings.read_text() != text:
+        with replacing(folder.settings) as draft:
+            draft.write_text(text)
+
+
+def with_recorded(folder: Folder, settings: StoreSettings) -> StoreSettings:
+    """These settings, with the recorded rules and prices added. Sampling is the proxy's alone."""
+    try:
+        recorded = StoreSettings.model_validate(json.loads(folder.settings.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        return settings
+    except ValueError:
+        raise TapeduckError(
+            f"{folder.settings} is damaged. Start `tapeduck serve` to write it again."
+        ) from None
+    theirs, ours = recorded.privacy, settings.privacy
+    rules = {
+        "redact": tuple(dict.fromkeys(theirs.redact + ours.redact)),
+        "patterns": ours.patterns | theirs.patterns,
+        "salt_env": theirs.salt_env or ours.salt_env,
+    }
+    merged = {"privacy": theirs.model_copy(update=rules), "models": recorded.models | settings.models}
+    return settings.model_copy(update=merged)
