@@ -4,7 +4,7 @@ import asyncio
 import ipaddress
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import urlsplit
@@ -56,6 +56,23 @@ def listen(host: str, port: int) -> socket.socket:
         raise TapeduckError(
             f"Cannot listen on {host}:{port}: {reason}. Choose another with --port or --host."
         ) from None
+
+
+def http_server(
+    handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]], *, cancel: bool
+) -> web.Server:
+    """It takes large headers, and leaves bodies as they came. `cancel` ends a handler with its client."""
+    return web.Server(
+        handle,
+        handler_cancellation=cancel,
+        auto_decompress=False,
+        access_log=None,
+        logger=_server_log,
+        read_bufsize=READ_BUFFER_BYTES,
+        max_line_size=MAX_HEADER_SIZE,
+        max_field_size=MAX_HEADER_SIZE,
+        max_headers=MAX_HEADERS,
+    )
 
 
 def url_of(listener: socket.socket) -> str:
@@ -124,18 +141,7 @@ async def running_proxy(
             finally:
                 handlers.discard(task)
 
-        server = web.Server(
-            handle,
-            handler_cancellation=True,
-            auto_decompress=False,
-            access_log=None,
-            logger=_server_log,
-            read_bufsize=READ_BUFFER_BYTES,
-            max_line_size=MAX_HEADER_SIZE,
-            max_field_size=MAX_HEADER_SIZE,
-            max_headers=MAX_HEADERS,
-        )
-        runner = web.ServerRunner(server, shutdown_timeout=0.5)
+        runner = web.ServerRunner(http_server(handle, cancel=True), shutdown_timeout=0.5)
         await runner.setup()
         site = web.SockSite(runner, listener, backlog=_BACKLOG)
         try:

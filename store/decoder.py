@@ -28,7 +28,7 @@ _BROKEN: dict[Ending, tuple[Outcome, str]] = {
     "upstream_broke": ("truncated", "the upstream broke off its response"),
     "interrupted": ("interrupted", "the proxy stopped before the call ended"),
 }
-_UNCLOSED = "the stream ended before its final event"
+UNCLOSED = "the stream ended before its final event"
 
 
 class Decoder:
@@ -228,7 +228,7 @@ def _outcome(exchange: Exchange, endpoint: Endpoint, reply: Reply) -> tuple[Outc
         outcome, cause = _BROKEN[exchange.ending]
         return outcome, exchange.error or cause
     if reply.streamed and endpoint != "other" and not (reply.finished or exchange.cut):
-        return "truncated", _UNCLOSED
+        return "truncated", UNCLOSED
     return "ok", None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tapeduck.proxy.errors import ProxyError
 from tapeduck.proxy.playback.streams import as_stream
-from tapeduck.store.decoder import STILL_ENCODED
+from tapeduck.store.decoder import STILL_ENCODED, UNCLOSED
 from tapeduck.store.records import Call, Headers, header
 from tapeduck.store.wire import sse
 from tapeduck.store.wire.jsontext import NotJSON, as_object, as_objects, dumps, loads
@@ -108,7 +108,7 @@ def _is_sendable(name: str, value: str) -> bool:
 def _broke(call: Call) -> bool:
     """A stream that merely lacked its final event was closed properly, and is played so."""
     ended_early = call.outcome in ("truncated", "cancelled", "interrupted")
-    return ended_early and "before its final event" not in (call.error or "")
+    return ended_early and call.error != UNCLOSED
 
 
 def _wants_stream(call: Call) -> bool:

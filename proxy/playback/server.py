@@ -1,6 +1,5 @@
 """The playback server."""
 
-import logging
 import re
 import socket
 from collections.abc import AsyncIterator, Collection
@@ -9,12 +8,10 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from tapeduck.proxy.errors import ProxyError
-from tapeduck.proxy.headers import MAX_HEADER_SIZE, MAX_HEADERS
 from tapeduck.proxy.playback.player import Player
 from tapeduck.proxy.routing import is_loopback
-from tapeduck.proxy.server import OWN_PREFIX
+from tapeduck.proxy.server import OWN_PREFIX, http_server
 
-_server_log = logging.getLogger("tapeduck.proxy.server")  # it quotes no malformed request, with its key
 _PORT = re.compile(r":\d+$")
 
 
@@ -37,16 +34,7 @@ async def running_playback(
             return web.json_response({"status": "ok", "recordings": len(playable), "unused": unused})
         return await player.handle(request)
 
-    server = web.Server(
-        handle,
-        auto_decompress=False,
-        access_log=None,
-        logger=_server_log,
-        max_line_size=MAX_HEADER_SIZE,
-        max_field_size=MAX_HEADER_SIZE,
-        max_headers=MAX_HEADERS,
-    )
-    runner = web.ServerRunner(server, shutdown_timeout=0.05)
+    runner = web.ServerRunner(http_server(handle, cancel=False), shutdown_timeout=0.05)
     await runner.setup()
     try:
         await web.SockSite(runner, listener).start()

@@ -1,5 +1,6 @@
 """What a call costs on disk in each tier, measured by writing this archive's latest calls both ways."""
 
+import glob
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from tapeduck.store.archive import Archive
 from tapeduck.store.upkeep.rewrite import copy_calls
 
 SAMPLE_CALLS = 8192
+ENOUGH_CALLS = 1000
 _SAMPLE_BYTES = 256 << 20
 _MONTH_SECONDS = 30 * 86400
 _SHORTEST_SPAN_SECONDS = 3600
@@ -79,7 +81,10 @@ def _measure(connection: DuckDBPyConnection, archive: Archive, tier: str) -> Tie
     ):
         empty = _used_bytes(connection)
         copy_calls(connection, _SAMPLED_CALLS.format(source=source), _SAMPLED_PIECES.format(source=source))
-        per_call = (_used_bytes(connection) - empty) / sampled
+        size = (
+            _used_bytes(connection) - empty if sampled >= ENOUGH_CALLS else _column_bytes(connection, scratch)
+        )
+        per_call = size / sampled
     monthly_calls = recent * _MONTH_SECONDS / max(span, _SHORTEST_SPAN_SECONDS)
     return TierSize(tier, round(per_call), round(per_call * monthly_calls), sampled)
 
@@ -90,3 +95,13 @@ def _used_bytes(connection: DuckDBPyConnection) -> int:
         "SELECT used_blocks * block_size FROM pragma_database_size() WHERE database_name = 'fresh'"
     ).fetchone()
     return int(used[0])
+
+
+def _column_bytes(connection: DuckDBPyConnection, scratch: str) -> int:
+    """A few calls would measure DuckDB's block size. Their columns, compressed alike, come closer."""
+    for table in ("call_rows", "pieces"):
+        connection.execute(
+            f"COPY fresh.store.{table} TO ? (COMPRESSION zstd)", [f"{scratch}/{table}.parquet"]
+        )
+    sizes = "SELECT sum(total_compressed_size) FROM parquet_metadata(?)"
+    return int(connection.execute(sizes, [f"{glob.escape(scratch)}/*.parquet"]).fetchall()[0][0])

@@ -33,6 +33,17 @@ def test_recorded_text_stays_text_in_the_terminal(call_id, run):
         assert not set(printed) & set("\x1b\x07\x9b\u202e")
 
 
+def test_any_locale_prints_any_text(archive, run):
+    record(archive, [chat([user("会話")])])
+    ascii_only = {"PYTHONIOENCODING": "ascii"}
+    for form in ("table", "jsonl", "csv"):
+        printed = run(
+            "sql", "SELECT content, role FROM messages", "--format", form, env=ascii_only, text=False
+        )
+        assert "会話".encode() in printed.stdout
+        assert b" \n" not in printed.stdout
+
+
 def test_json_is_exact_and_csv_holds_no_live_formula(call_id, run):
     sql = (
         "SELECT reply_text, tags, -1.5 AS n, NULL AS none, 'nan'::DOUBLE AS n, '\\xFF'::BLOB AS b FROM calls"

@@ -183,3 +183,9 @@ def test_status_measures_each_tier(archive, run, agent_conversations):
     assert (status["calls"], full["sampled_calls"]) == (len(calls), len(calls))
     assert 0 < metadata["bytes_per_call"] < full["bytes_per_call"] < status["bytes"]["tables"] / len(calls)
     assert full["monthly_bytes"] == pytest.approx(full["bytes_per_call"] * len(calls) * 720, rel=0.01)
+
+
+def test_status_tells_the_tiers_apart_on_a_few_calls(archive, run, agent_conversations):
+    record(archive, [chat(*turn) for turn in turns(agent_conversations[0])])
+    full, metadata = json.loads(run("status", "--format", "json").stdout)["tiers"]
+    assert 0 < metadata["bytes_per_call"] < full["bytes_per_call"] < 4000

@@ -1,6 +1,7 @@
 """The entry points, and the list of commands."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -81,6 +82,9 @@ def _load(name: str) -> click.Command:
 
 def _run(command: click.Command, name: str) -> None:
     os.umask(0o077)  # DuckDB makes its own files, and all that we write holds users' words
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # recorded text fits no locale
     logging.basicConfig(format="Warning: %(message)s")
     try:
         command.main(prog_name=name, help_option_names=["-h", "--help"], max_content_width=100)

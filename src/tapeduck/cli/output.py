@@ -1,10 +1,11 @@
 """Writing results. They go to stdout, all else to stderr, and recorded text never acts as markup."""
 
 import csv
+import io
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any, cast
 
 from rich import box
 from rich.console import Console
@@ -21,10 +22,22 @@ _PIPE_WIDTH = 200
 
 def console(*, stderr: bool = False) -> Console:
     """Markup is off, so text is safe once it is `printable`. Style it with `rich.text.Text`."""
-    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(
-        stderr=stderr, markup=False, emoji=False, highlight=False, width=None if is_terminal else _PIPE_WIDTH
-    )
+    stream = sys.stderr if stderr else sys.stdout
+    file, width = (None, None) if stream.isatty() else (cast(IO[str], _Trimmed(stream)), _PIPE_WIDTH)
+    return Console(file=file, stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+class _Trimmed(io.TextIOBase):
+    """rich pads each line to the width of its table, which is only clutter in a file."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        *lines, unfinished = text.split("\n")
+        self._stream.write("".join(line.rstrip(" ") + "\n" for line in lines) + unfinished)
+        self._stream.flush()
+        return len(text)
 
 
 def note(message: str) -> None:

@@ -34,6 +34,8 @@ def command(site: Site, form: str) -> None:
 
 
 def _lines(status: "Status") -> Iterator[tuple[str, str | None]]:
+    from tapeduck.store.upkeep.sizing import ENOUGH_CALLS
+
     yield "archive", f"{status.archive} (format {status.format})"
     outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in status.outcomes.items())
     yield "calls", f"{status.calls:,}" + (f" ({outcomes})" if outcomes else "")
@@ -59,5 +61,5 @@ def _lines(status: "Status") -> Iterator[tuple[str, str | None]]:
         measured = (
             f"{size_of(tier.bytes_per_call)} a call, {size_of(tier.monthly_bytes)} a month at this rate"
         )
-        rough = ", too few to be exact" if tier.sampled_calls < 1000 else ""
+        rough = ", too few to be exact" if tier.sampled_calls < ENOUGH_CALLS else ""
         yield f"{tier.tier} tier", f"{measured} (from {count_of(tier.sampled_calls, 'call')}{rough})"
