@@ -6,6 +6,7 @@ import sys
 from datetime import datetime, timedelta
 from pathlib import Path
 
+import duckdb
 import pytest
 
 from tapeduck.store.errors import UsageError
@@ -88,6 +89,12 @@ def test_a_file_that_is_no_archive_is_named_and_left_alone(run):
     Path("archive/archive.duckdb").write_text("not a database")
     assert "archive.duckdb" in run("calls", status=1).stderr
     assert Path("archive/archive.duckdb").read_text() == "not a database"
+
+
+def test_a_damaged_archive_gets_a_message(call_id, run):
+    with duckdb.connect("archive/archive.duckdb") as db:
+        db.execute("DROP TABLE store.installed_views")
+    assert "may be damaged" in run("calls", status=1).stderr
 
 
 def test_times():

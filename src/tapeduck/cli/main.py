@@ -23,7 +23,7 @@ COMMANDS = {
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for names in COMMANDS.values() for name in names if _is_built(name)]
+        return [name for names in COMMANDS.values() for name in names]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return _load(cmd_name) if cmd_name in self.list_commands(ctx) else None
@@ -37,15 +37,8 @@ class _Commands(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in COMMANDS.items():
-            with formatter.section(title if any(map(_is_built, names)) else ""):
-                if any(map(_is_built, names)):
-                    formatter.write_dl(
-                        [
-                            (name.ljust(8), _load(name).get_short_help_str(70))
-                            for name in names
-                            if _is_built(name)
-                        ]
-                    )
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(8), _load(name).get_short_help_str(70)) for name in names])
 
 
 @click.group(cls=_Commands)
@@ -65,18 +58,9 @@ def replay_main() -> None:
     _run(_load("replay"), "replay")
 
 
-def _module(name: str) -> str:
-    return "tapeduck.cli." + ("import_" if name == "import" else name)
-
-
-def _is_built(name: str) -> bool:
-    import importlib.util
-
-    return importlib.util.find_spec(_module(name)) is not None
-
-
 def _load(name: str) -> click.Command:
-    command: click.Command = importlib.import_module(_module(name)).command
+    module = "import_" if name == "import" else name
+    command: click.Command = importlib.import_module(f"tapeduck.cli.{module}").command
     return command
 
 
@@ -94,4 +78,12 @@ def _run(command: click.Command, name: str) -> None:
     except OSError as error:
         place = f": {error.filename}" if error.filename else ""
         click.echo(printable(f"Error: {error.strerror or error}{place}"), err=True)
+        sys.exit(1)
+    except Exception as error:
+        duckdb = sys.modules.get("duckdb")
+        if duckdb is None or not isinstance(error, duckdb.Error):
+            raise
+        click.echo(
+            printable(f"Error: DuckDB cannot use the archive, which may be damaged: {error}"), err=True
+        )
         sys.exit(1)

@@ -32,7 +32,9 @@ async def visit(sdk: AsyncOpenAI, model: str) -> None:
             "Good. So where is my order?",
         )
 
-        await talk(WrongKeyBot(sdk, model, db), "user-2", "new-question", "Do you repair gears?")
+        bot = WrongKeyBot(sdk, model, db)
+        await talk(bot, "user-2", "new-question", "Do you repair gears?")
+        await talk(bot, "user-2", "saddle", "Thanks, I will keep the saddle.")
 
         retrying = RetryingBot(sdk, model, db)
         await talk(retrying, "user-4", "asked-twice", "Do you sell gift cards?")

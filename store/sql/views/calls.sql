@@ -47,7 +47,7 @@ COMMENT ON COLUMN calls.previous_response_id IS 'The response that a Responses r
 COMMENT ON COLUMN calls.conversation_id IS 'From X-Tapeduck-Conversation, else an id that the client sends, else inferred';
 COMMENT ON COLUMN calls.inferred IS 'Whether conversation_id was inferred from the history';
 COMMENT ON COLUMN calls.parent_call_id IS 'The call whose history this one continues';
-COMMENT ON COLUMN calls.turn IS 'The depth of the call in its conversation, from 1';
+COMMENT ON COLUMN calls.turn IS 'The depth of the call in its conversation, from 1. NULL for a side call';
 COMMENT ON COLUMN calls.user_id IS 'From X-Tapeduck-User, else an id that the client sends';
 COMMENT ON COLUMN calls.code_version IS 'The version of the app, from X-Tapeduck-Code-Version or the config';
 COMMENT ON COLUMN calls.window_config IS 'How the app limits its history, from X-Tapeduck-Window or the config';
