@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
+from rapidfuzz.distance import Prefix
+
 from tapeduck.replay.diff.words import quoted
 from tapeduck.store.records import ToolCall
 from tapeduck.store.wire.jsontext import NotJSON, loads, to_column
@@ -15,6 +17,7 @@ _ABSENT = object()
 _FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
 _STEP = re.compile(r"[^.\[\]]+")
 _MOST_PAIRED = 30
+_LEAD = 15
 
 
 def as_document(text: str) -> tuple[Any, bool] | None:
@@ -101,6 +104,10 @@ def _describe(path: Path, was: Any, now: Any) -> str:
     name = quoted(show_path(path)) or "the value"
     if was is _ABSENT or now is _ABSENT:
         return f"{name} {_show(now)} added" if was is _ABSENT else f"{name} {_show(was)} removed"
+    if isinstance(was, str) and isinstance(now, str):
+        # Long texts are quoted from near where they part, or both quotes would read the same.
+        start = Prefix.similarity(was, now) - _LEAD
+        was, now = (f"…{was[start:]}", f"…{now[start:]}") if start > _LEAD else (was, now)
     return f"{name} {_show(was)} → {_show(now)}"
 
 

@@ -82,8 +82,11 @@ def findings(report: Report, model: ModelReport) -> Iterator[str]:
         )
     if model.diverged is not None:
         yield f"{model.diverged:,} of {count(model.conversations, 'conversation')} diverged"
-    for one in model.divergences if not model.is_control else ():
-        yield f"{short_id(one.conversation_id)} diverged at turn {one.turn}: {one.reasons[0]}"
+    if model.diverged and not model.is_control:
+        for one in model.divergences:
+            yield f"{short_id(one.conversation_id)} diverged at turn {one.turn}: {one.reasons[0]}"
+        if model.diverged > len(model.divergences):
+            yield f"{model.diverged - len(model.divergences):,} more diverged no earlier; --show lists them"
     for verb, remarks in (
         ("failed", model.errors),
         ("skipped", model.skipped),

@@ -131,7 +131,7 @@ def _columns(answer: Answer) -> dict[str, Any]:
         "status": answer.status,
         "error": answer.error,
         "reply_text": reply.text or reply.refusal,
-        "tool_calls": [msgspec.structs.asdict(call) for call in reply.tool_calls],
+        "made_calls": to_column(reply.tool_calls),
         "finish_reason": reply.finish_reason,
         "input_tokens": reply.input_tokens,
         "output_tokens": reply.output_tokens,

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -82,6 +83,15 @@ def test_a_redacted_call_is_said_to_be(archive, gateway, replay):
     report = replay()
     assert "redacted" in next(iter(report["models"]["gpt-4o"]["adjustments"]))
     assert any("Redacted calls: 1" in note for note in report["notes"])
+
+
+def test_redaction_rules_cover_what_the_candidate_writes(archive, gateway, replay):
+    traffic.record(archive, questions(gateway, 1))
+    Path("config.toml").write_text('[privacy]\nredact = ["emails"]')
+    answering(gateway, lambda body: assistant("To kim@example.com", ("1", "mail", {"to": "kim@example.com"})))
+    [difference] = replay()["differences"]
+    assert difference["replayed"]["tool_calls"][0]["name"] == "mail"
+    assert "kim@" not in str(archive.query("FROM replay_results").rows)
 
 
 def test_a_run_in_which_every_call_fails_exits_1(archive, gateway, replay):

@@ -91,6 +91,7 @@ def test_reworded(old, new):
         ("您的申请已批准。", "您的申请未批准。", "negation"),
         ("Done.", None, "no longer has text"),
         ('{"a": {"b": [1, 2]}}', '{"a": {"b": [1, 3]}}', "a.b[1] 2 → 3"),
+        (json.dumps(["x" * 99 + " cat"]), json.dumps(["x" * 99 + " dog"]), 'xx dog"'),
         ('{"ok": true}', '{"ok": 1}', "ok true → 1"),
         ('{"n": 18446744073709551617}', '{"n": 18446744073709551616}', "n 18446744073709551617 →"),
         ('{"a": 1}', '```json\n{"a": 1}\n```', "now in a code fence"),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from rich.padding import Padding
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -47,13 +47,13 @@ def print_report(report: Report, form: str = "terminal") -> None:
     for name, model in report.models.items():
         if found := list(wording.findings(report, model)):
             out.print("", Text(printable(name, one_line=True), "bold"), sep="\n")
-            out.print(_indented(Text("\n".join(excerpt(line, 400) for line in found))))
+            _print_indented(out, Text("\n".join(excerpt(line, 400) for line in found)))
     if report.notes:
         out.print("", *(Text(printable(note), "dim") for note in report.notes), sep="\n")
     for difference in report.differences:
         title = Text.assemble((difference.verdict, f"bold {_STYLES[difference.verdict]}"), "  ")
         out.print("", title.append(printable(wording.place(difference), one_line=True), "dim"), sep="\n")
-        out.print(_indented(Text("\n").join(_lines(difference))))
+        _print_indented(out, Text("\n").join(_lines(difference)))
     if report.more_differences:
         command = f"tapeduck report {short_id(report.run_id)} --show N"
         out.print(
@@ -92,8 +92,10 @@ def _table(columns: list[str], rows: list[list[str]]) -> Table:
     return made
 
 
-def _indented(text: Text) -> Padding:
-    return Padding(text, (0, 0, 0, 2), expand=False)
+def _print_indented(out: Console, text: Text) -> None:
+    for line in text.wrap(out, max(out.width - 2, 1)):
+        line.rstrip()
+        out.print(Text("  ") + line)
 
 
 def _lines(difference: Difference) -> Iterator[Text]:

@@ -13,7 +13,10 @@ COMMENT ON COLUMN replay_runs.error IS 'Why it stopped or failed';
 COMMENT ON COLUMN replay_runs.selected_calls IS 'How many calls it selected';
 
 CREATE OR REPLACE VIEW replay_results AS
-SELECT * EXCLUDE (purpose, draft_sha256) FROM store.all_result_rows WHERE purpose IS NULL;
+SELECT
+    * EXCLUDE (purpose, draft_sha256, made_calls),
+    from_json(made_calls, '[{"id": "VARCHAR", "name": "VARCHAR", "arguments": "VARCHAR"}]') AS tool_calls
+FROM store.all_result_rows WHERE purpose IS NULL;
 
 COMMENT ON VIEW replay_results IS 'One row for each call and model of a run';
 COMMENT ON COLUMN replay_results.run_id IS 'The run';

@@ -34,7 +34,7 @@ CREATE TABLE store.result_rows (
     status INTEGER,
     error VARCHAR,
     reply_text VARCHAR USING COMPRESSION zstd,
-    tool_calls STRUCT(id VARCHAR, name VARCHAR, arguments VARCHAR)[],
+    made_calls VARCHAR USING COMPRESSION zstd,  -- JSON: the tool calls in the reply
     finish_reason VARCHAR,
     input_tokens INTEGER,
     output_tokens INTEGER,
