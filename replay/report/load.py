@@ -21,7 +21,7 @@ from tapeduck.replay.report.model import (
     Usage,
     overall,
 )
-from tapeduck.replay.run.ledger import Run, read_runs
+from tapeduck.replay.run.ledger import Run, read_run
 from tapeduck.replay.sending.quirks import NOT_AT_TEMPERATURE
 from tapeduck.replay.statistics import Cluster, Decision, Tally, decide, interval
 from tapeduck.store.archive import Archive
@@ -30,34 +30,19 @@ from tapeduck.store.records import Call, ToolCall
 
 Rows = list[tuple[Any, ...]]
 
+_DIFFERING = ("reworded", "changed", "error")
+_FEWEST_DIVERGENCES = 10
+
 
 def load_report(archive: Archive, run: Run, *, shown: int = 10, margin: float | None = None) -> Report:
     """With the `shown` worst differences. `margin` gates the run anew."""
     options = run.options
     margin = options.gate if margin is None else margin
-    lender = read_runs(archive, options.control_run) if options.control_run else []
-    paired = options.control or bool(lender)
-    values = {
-        "run": run.run_id,
-        "control_run": options.control_run,
-        "paired": paired,
-        "shown": max(shown, 10),
-    }
-    values["its_control"] = any(other.options.control for other in lender)
-    with archive.connect() as connection:
-
-        def rows(query: str) -> Rows:
-            sql = queries.RESULTS + query
-            return connection.execute(
-                sql, {name: values[name] for name in re.findall(r"\$(\w+)", sql)}
-            ).fetchall()
-
-        found = _Figures.read(rows, run)
+    paired = options.control or options.control_run is not None
+    found = _read_figures(archive, run, paired, shown)
     models = dict(_models(found, run, paired, margin))
     differences = load_differences(archive, run.run_id, shown)
-    differing = sum(
-        m.counts[v] for m in models.values() if not m.is_control for v in ("reworded", "changed", "error")
-    )
+    differing = sum(m.counts[verdict] for m in models.values() if not m.is_control for verdict in _DIFFERING)
     return Report(
         run_id=run.run_id,
         started_at=run.started_at,
@@ -77,17 +62,12 @@ def load_report(archive: Archive, run: Run, *, shown: int = 10, margin: float | 
 
 def load_differences(archive: Archive, run_id: str, shown: int, skipped: int = 0) -> list[Difference]:
     """A page of the candidates' results that are not `same`, the worst first."""
-    worst = (
-        archive.query(queries.WORST, {"run": run_id, "shown": shown, "skipped": skipped}).rows
-        if shown
-        else []
-    )
-    if not worst:
-        return []
+    worst = archive.query(queries.WORST, {"run": run_id, "shown": shown, "skipped": skipped}).rows
     calls = {call.call_id: call for call in archive.load(list({call_id for call_id, _ in worst}))}
-    replies = {
-        row[:2]: row[1:] for row in archive.query(queries.REPLIES, {"run": run_id, "calls": list(calls)}).rows
-    }
+    if not calls:
+        return []
+    rows = archive.query(queries.REPLIES, {"run": run_id, "calls": list(calls)}).rows
+    replies = {row[:2]: row[1:] for row in rows}
     history = History(archive)
     return [_difference(history, calls[key[0]], replies[key]) for key in worst if key in replies]
 
@@ -122,6 +102,25 @@ class _Figures:
             doubts=rows(queries.DOUBTS)[0],
             spent=rows(queries.SPENT)[0][0],
         )
+
+
+def _read_figures(archive: Archive, run: Run, paired: bool, shown: int) -> _Figures:
+    lender = run.options.control_run
+    values = {
+        "run": run.run_id,
+        "control_run": lender,
+        "its_control": lender is not None and read_run(archive, lender).options.control,
+        "paired": paired,
+        "shown": max(shown, _FEWEST_DIVERGENCES),
+    }
+    with archive.connect() as connection:
+
+        def rows(query: str) -> Rows:
+            sql = queries.RESULTS + query
+            used = {name: values[name] for name in re.findall(r"\$(\w+)", sql)}
+            return connection.execute(sql, used).fetchall()
+
+        return _Figures.read(rows, run)
 
 
 def _models(
