@@ -32,10 +32,10 @@ _URL = re.compile(
     r"(?:https?://|www\.)[!#-&*-;=?-Z_a-z~]*[\w/=]|(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+", re.ASCII
 )
 _DATE = re.compile(
-    r"(?<![\d-])(?P<y>\d{4})[-/年](?P<m>\d\d?)[-/月](?P<d>\d\d?)(?:T(?=\d)|日|(?![\d-]))"
+    r"(?=[\dJFMASOND])(?:(?<![\d-])(?P<y>\d{4})[-/年](?P<m>\d\d?)[-/月](?P<d>\d\d?)(?:T(?=\d)|日|(?![\d-]))"
     rf"|\b(?P<m2>{_MONTH})\.? (?P<d2>\d\d?)(?:st|nd|rd|th)?\b(?:,? (?P<y2>\d{{4}})\b)?"
     rf"|\b(?P<d3>\d\d?)(?:st|nd|rd|th)? (?:of )?(?P<m3>{_MONTH})\b(?:,? (?P<y3>\d{{4}})\b)?"
-    r"|\b\d\d?/\d\d?/\d{2,4}\b",
+    r"|\b\d\d?/\d\d?/\d{2,4}\b)",
     re.ASCII,
 )
 _DAY_OR_MONTH = re.compile(
@@ -57,7 +57,7 @@ _NUMBER = re.compile(
     r"(?:(?P<digits>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
     rf"|\b(?P<word>{'|'.join(_SPELLED)})(?:(?<=ty)[- ](?P<ones>{'|'.join(_SMALL.split()[1:10])}))?\b)"
     rf"(?: ?(?P<scale>{'|'.join(_SCALES)})\b)?"
-    rf"(?:[ -]?(?P<unit>[%€]|(?:{'|'.join(_UNITS)}|{_MEASURES})(?=s?\b)))?",
+    rf"(?:[ -]?(?P<unit>[%€]|(?:{'|'.join(_UNITS)}|{_MEASURES}))(?:s?\b|(?<=[%€])))?",
     re.IGNORECASE,
 )
 _CODE = re.compile(r"\b[A-Z]{3,8}\b", re.ASCII)

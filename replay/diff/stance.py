@@ -38,6 +38,8 @@ def negation_changes(old: str, new: str) -> list[str]:
     was, now = _YES_OR_NO.match(old), _YES_OR_NO.match(new)
     if was and now and was[1].lower() != now[1].lower():
         return [f"{was[1]} → {now[1]}"]
+    if not (_may_deny(old, new) or _may_deny(new, old)):
+        return []
     before, after = _stances(old, new), _stances(new, old)
     flipped = [
         f'negation: "{next(iter(before[stem].values()))}" → "{next(iter(after[stem].values()))}"'
@@ -50,6 +52,11 @@ def negation_changes(old: str, new: str) -> list[str]:
     return [f'negation added: "{new_denial}"' if new_denial else f'negation removed: "{old_denial}"']
 
 
+def _may_deny(text: str, other: str) -> bool:
+    vocabulary = set(words(other))
+    return any(is_cue or positive in vocabulary for is_cue, _, positive in map(_read_word, set(words(text))))
+
+
 def _stances(text: str, other: str) -> dict[str, dict[bool, str]]:
     """For each word stem, how it was written where it is affirmed (True) and where it is denied."""
     vocabulary = set(words(other))
@@ -60,14 +67,16 @@ def _stances(text: str, other: str) -> dict[str, dict[bool, str]]:
     return found
 
 
-def _read_clause(clause: list[str], vocabulary: set[str]) -> Iterator[tuple[str, bool, str]]:
+def _read_clause(clause: tuple[str, ...], vocabulary: set[str]) -> Iterator[tuple[str, bool, str]]:
     """A negation denies the next word that says something. So does a prefix, as in "invalid"."""
     cue = None
     for word in clause:
         is_cue, stem, positive = _read_word(word)
         if is_cue:
             cue = word
-        elif stem:
+        elif not stem:
+            cue = cue and f"{cue}{' ' * cue[0].isascii()}{word}"
+        else:
             written = f"{cue}{' ' * cue[0].isascii()}{word}" if cue else word
             if positive in vocabulary:
                 yield _ENDING.sub("", positive), cue is not None, written

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from rapidfuzz.distance import Indel
@@ -12,6 +13,7 @@ UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf
 
 _LETTER = rf"(?:[^\W{UNSPACED}]|[\u0300-\u036f\u0900-\u0dff])"
 _WORD = re.compile(rf"[{UNSPACED}]|{_LETTER}+(?:(?:['’]|(?<=\d)[.,](?=\d)){_LETTER}+)*")
+_ASCII_WORD = re.compile(r"\w+(?:(?:'|(?<=\d)[.,](?=\d))\w+)*", re.ASCII)
 _TOKEN = re.compile(rf"({_WORD.pattern}|\S)\s*")
 _LONGEST_ALIGNED = 20_000
 """Aligning takes time and memory in the product of the lengths."""
@@ -23,10 +25,12 @@ class Span:
     text: str
 
 
-def words(text: str) -> list[str]:
-    return _WORD.findall(text.casefold())
+@lru_cache(maxsize=4)  # each rule asks for the words of the same two texts
+def words(text: str) -> tuple[str, ...]:
+    return tuple((_ASCII_WORD if text.isascii() else _WORD).findall(text.casefold()))
 
 
+@lru_cache(maxsize=1)
 def similarity(old: str, new: str) -> float:
     """From 0 to 1: the mean of the share of words in common, in any order and in the same order."""
     before, after = words(old) or old.split(), words(new) or new.split()

@@ -1,7 +1,6 @@
 """The answers that a run already has, so that an identical request is sent once. They wait on disk."""
 
 import sqlite3
-import zlib
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -39,12 +38,10 @@ class Memo:
 
     def get(self, key: bytes) -> Kept | None:
         row = self._database.execute("SELECT value FROM kept WHERE key = ?", [key]).fetchone()
-        return _decode(zlib.decompress(row[0])) if row else None
+        return _decode(row[0]) if row else None
 
     def put(self, key: bytes, kept: Kept) -> None:
-        self._database.execute(
-            "INSERT OR IGNORE INTO kept VALUES (?, ?)", [key, zlib.compress(_encode(kept), 1)]
-        )
+        self._database.execute("INSERT OR IGNORE INTO kept VALUES (?, ?)", [key, _encode(kept)])
 
     def close(self) -> None:
         self._database.close()
