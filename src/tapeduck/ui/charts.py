@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tapeduck.ui.rendering import compact
 
 _ROUND_TOPS = (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10)
-_LETTER_WIDTH = 1.7
+_LETTER_WIDTH = 2.4
 """In percent of the width, like every place along a chart."""
 _LONGEST_LABEL = 8
 

@@ -12,8 +12,7 @@ from tapeduck.ui.chat import children_of, heirs_of
 from tapeduck.ui.rendering import number
 
 _ROW_HEIGHT = 19.0
-_MOST_NAMED_ROWS = 64
-_DENSE_HEIGHT = 420.0
+_TALLEST_MAP = 380.0
 _MOST_LABELS = 12
 _MOST_DOTS = 60
 _SMALLEST_SHARE = 0.2
@@ -44,12 +43,20 @@ class ContextMap:
     labels: Sequence[Label]
 
     @property
-    def has_names(self) -> bool:
-        return len(self.rows) <= _MOST_NAMED_ROWS
-
-    @property
     def row_height(self) -> float:
-        return _ROW_HEIGHT if self.has_names else _DENSE_HEIGHT / len(self.rows)
+        """The whole map must be seen at a glance, so many rows get thin."""
+        return min(_ROW_HEIGHT, _TALLEST_MAP / len(self.rows))
+
+    def named_rows(self) -> list[int]:
+        """Those with room for their text. The fact's come first, then what the user said."""
+        apart, rows = round(_ROW_HEIGHT / self.row_height + 0.4), self.rows
+        named: list[int] = []
+        for at in sorted(
+            range(len(rows)), key=lambda at: (not rows[at].has_fact, rows[at].line.role != "user")
+        ):
+            if all(abs(at - other) >= apart for other in named):
+                named.append(at)
+        return sorted(named)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,13 @@ one thread, no page can unlock the file under another, and the event loop never 
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TypeVar
+
+import duckdb
+from duckdb import DuckDBPyConnection
 
 from tapeduck.store import duty
 from tapeduck.store.archive import Archive
@@ -26,14 +30,20 @@ class Reader:
         self._next_try = 0.0
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="archive")
 
-    async def read(self, work: Callable[[], T]) -> T:
-        """Runs the work on an archive that has caught up. If the visitor leaves first, it never starts."""
+    async def read(self, work: Callable[[Archive], T]) -> T:
+        """Runs the work on an archive that has caught up. If the visitor leaves, its query is stopped."""
+        opening = _Opening(self.archive)
 
         def caught_up() -> T:
             self._catch_up()
-            return work()
+            with closing(opening):
+                return work(opening)
 
-        return await asyncio.get_running_loop().run_in_executor(self._thread, caught_up)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, caught_up)
+        except asyncio.CancelledError:
+            opening.interrupt()
+            raise
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -44,3 +54,27 @@ class Reader:
         if archive.folder.exists() and time.monotonic() >= self._next_try:
             self.lag = duty.catch_up(archive.folder, archive.settings, archive.analyst)
             self._next_try = time.monotonic() + _RESPITE_SECONDS if self.lag else 0.0
+
+
+class _Opening(Archive):
+    """The archive for one page. Its queries share a connection, for opening costs more than most do."""
+
+    def __init__(self, archive: Archive) -> None:
+        super().__init__(archive.folder.root, archive.settings)
+        self._held = ExitStack()
+        self._connection: DuckDBPyConnection | None = None
+
+    @contextmanager
+    def connect(self) -> Iterator[DuckDBPyConnection]:
+        if self._connection is None:
+            self._connection = self._held.enter_context(super().connect())
+        yield self._connection
+        self._connection.abort()  # a result that was not read to its end would block the next query
+
+    def interrupt(self) -> None:
+        if self._connection is not None:
+            with suppress(duckdb.ConnectionException):  # it has just been closed
+                self._connection.interrupt()
+
+    def close(self) -> None:
+        self._held.close()

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.resources import files
 
@@ -81,15 +82,17 @@ async def serve(app: web.Application, listener: socket.socket, on_ready: Callabl
 
 async def _show(page: Page, request: web.Request) -> web.Response:
     visit = _visit(request)
-    return await request.app[_READER].read(
-        lambda: _respond(request, page(visit) if visit.archive.folder.database.exists() else WELCOME)
-    )
+
+    def read(archive: Archive) -> View | Download:
+        return page(replace(visit, archive=archive)) if archive.folder.database.exists() else WELCOME
+
+    return await asyncio.to_thread(_respond, request, await request.app[_READER].read(read))
 
 
 async def _show_console(request: web.Request) -> web.Response:
     """A link on another site may fill in a query, but only the visitor runs it."""
     visit, console = _visit(request), request.app[_CONSOLE]
-    if not await request.app[_READER].read(visit.archive.folder.database.exists):
+    if not await request.app[_READER].read(lambda archive: archive.folder.database.exists()):
         return _respond(request, WELCOME)
     query, answer = sql.query_of(visit), None
     if query and not guards.is_from_elsewhere(request):

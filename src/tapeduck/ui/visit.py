@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from duckdb import DuckDBPyConnection
-
 from tapeduck.store.archive import Archive, IdKind, Parameters
 from tapeduck.store.errors import TapeduckError
+
+Row = dict[str, Any]
 
 _PAGING = ("before", "page")
 
@@ -30,6 +30,9 @@ class Visit:
         """This page with other parameters, from its start unless they say otherwise. None removes one."""
         kept = {name: value for name, value in self.query.items() if name not in _PAGING}
         return url(self.path, **(kept | changes))
+
+    def rows(self, sql: str, parameters: Parameters = ()) -> list[Row]:
+        return self.archive.query(sql, parameters).dicts()
 
     def resolve(self, kind: IdKind, wanted: str) -> str:
         if found := self.archive.find_id(kind, wanted):
@@ -56,10 +59,3 @@ WELCOME = View("welcome")
 def url(path: str, /, **parameters: object) -> str:
     given = {name: value for name, value in parameters.items() if value not in (None, "")}
     return quote(path) + (f"?{urlencode(given)}" if given else "")
-
-
-def fetch(connection: DuckDBPyConnection, sql: str, parameters: Parameters = ()) -> list[dict[str, Any]]:
-    """Rows by column name. Opening the file costs more than most queries, so a page's queries share one."""
-    cursor = connection.execute(sql, parameters or None)
-    columns = [column[0] for column in cursor.description]
-    return [dict(zip(columns, row, strict=True)) for row in cursor.fetchall()]

@@ -49,7 +49,7 @@ def call(visit: Visit) -> View:
         "tools": tools_by_name(found),
         "budget": token_budget(found, window_of(found, archive.pricing.window)) if found.messages else None,
         "previews": {"request": _preview(found.request), "response": _preview(found.response)},
-        "replays": archive.query(_REPLAYS, [found.call_id]).dicts(),
+        "replays": visit.rows(_REPLAYS, [found.call_id]),
         "commands": commands.for_call(archive.folder, found.call_id),
     }
     return View("call", values)

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from duckdb import DuckDBPyConnection
-
 from tapeduck.replay.diagnose.findings import SEVERITIES
 from tapeduck.store.archive import Archive
 from tapeduck.store.errors import UsageError
@@ -17,17 +15,19 @@ from tapeduck.store.records import Call
 from tapeduck.store.selection import Selection
 from tapeduck.ui.filters import OUTCOMES, choice, selection_of
 from tapeduck.ui.rendering import finder
-from tapeduck.ui.visit import WELCOME, View, Visit, fetch
+from tapeduck.ui.visit import WELCOME, Row, View, Visit
 
 PAGE_ROWS = 50
-
-Row = dict[str, Any]
 
 _CURSOR = re.compile(r"(-?\d{1,17})_(.*)", re.DOTALL)
 _CALLS = "SELECT call_id AS key, started_at AS listed_at FROM calls WHERE {condition}"
 _CONVERSATIONS = """
     SELECT conversation_id AS key, max(started_at) AS listed_at, min(started_at) AS first_at FROM calls
     WHERE conversation_id IS NOT NULL AND {condition} GROUP BY conversation_id"""
+_TOTALS = """
+    SELECT conversation_id, user_id, turns, branches, input_tokens, cost_usd FROM conversations
+    WHERE conversation_id IN ({keys})"""
+_STARTED_AT = "SELECT conversation_id, started_at, call_id FROM calls WHERE started_at IN ({keys})"
 _FINDINGS = """
     SELECT concat_ws(' ', call_id, kind, md5(detail)) AS key, started_at AS listed_at, turn, findings.*
     FROM findings JOIN (SELECT call_id, started_at, turn FROM calls WHERE {condition}) USING (call_id)
@@ -71,35 +71,30 @@ def _list_page(visit: Visit, template: str, lister: Callable[[Visit, Selection],
         listing = lister(visit, visit.archive.resolve(selection_of(visit.query)))
     except UsageError as error:
         return View(template, {**choices, "listing": None, "problem": str(error)}, 400)
-    if not listing.total and not visit.archive.query("SELECT 1 FROM calls LIMIT 1").rows:
+    if not listing.total and not visit.rows("SELECT 1 FROM calls LIMIT 1"):
         return WELCOME
     return View(template, {**choices, "listing": listing, "problem": None})
 
 
 def _list_calls(visit: Visit, selection: Selection) -> Listing:
-    with visit.archive.connect() as connection:
-        listing = _page(connection, visit, _CALLS, selection)
-        _add_findings(connection, listing.rows, "call_id")
+    listing = _page(visit, _CALLS, selection)
+    _add_findings(visit, listing.rows, "call_id")
     return _with_calls(visit.archive, listing, "key", selection.text)
 
 
 def _list_conversations(visit: Visit, selection: Selection) -> Listing:
-    with visit.archive.connect() as connection:
-        listing = _page(connection, visit, _CONVERSATIONS, selection)
-        _add_findings(connection, listing.rows, "conversation_id")
-        _add_totals(connection, listing.rows)
+    listing = _page(visit, _CONVERSATIONS, selection)
+    _add_findings(visit, listing.rows, "conversation_id")
+    _add_totals(visit, listing.rows)
     return _with_calls(visit.archive, listing, "first_call", selection.text)
 
 
 def _list_findings(visit: Visit, selection: Selection) -> Listing:
     wanted = {"kind": visit.query.get("kind"), "severity": choice(visit.query, "severity", SEVERITIES)}
-    with visit.archive.connect() as connection:
-        return _page(connection, visit, _FINDINGS, selection, **wanted)
+    return _page(visit, _FINDINGS, selection, **wanted)
 
 
-def _page(
-    connection: DuckDBPyConnection, visit: Visit, source: str, selection: Selection, **more: Any
-) -> Listing:
+def _page(visit: Visit, source: str, selection: Selection, **more: Any) -> Listing:
     """`source` is a query with the columns `key` and `listed_at`."""
     condition, values = selection.condition()
     older = "true"
@@ -116,35 +111,33 @@ def _page(
             FROM found WHERE {older} ORDER BY listed_at DESC, key DESC LIMIT {PAGE_ROWS + 1}
         ) ON true
         ORDER BY listed_at DESC, key DESC"""
-    found = fetch(connection, sql, values | more)
+    found = visit.rows(sql, values | more)
     rows = [row for row in found[:PAGE_ROWS] if row["key"] is not None]
     next_page = f"{rows[-1]['micros']}_{rows[-1]['key']}" if len(found) > PAGE_ROWS else None
     return Listing(rows, found[0]["total"], next_page)
 
 
-def _about(connection: DuckDBPyConnection, rows: list[Row], sql: str) -> list[Row]:
+def _about(visit: Visit, sql: str, keys: list[Any]) -> list[Row]:
     """With the keys written out one by one, DuckDB skips the row groups that hold none."""
-    keys = [row["key"] for row in rows]
-    return fetch(connection, sql.format(keys=", ".join("?" * len(keys))), keys) if keys else []
+    return visit.rows(sql.format(keys=", ".join("?" * len(keys))), keys) if keys else []
 
 
-def _add_findings(connection: DuckDBPyConnection, rows: list[Row], column: str) -> None:
-    sql = f"SELECT {column} AS key, histogram(severity) AS found FROM findings WHERE {column} IN ({{keys}})"
-    counts = {row["key"]: row["found"] for row in _about(connection, rows, f"{sql} GROUP BY ALL")}
+def _add_findings(visit: Visit, rows: list[Row], column: str) -> None:
+    sql = f"SELECT {column}, severity FROM findings WHERE {column} IN ({{keys}})"
+    found = _about(visit, sql, [row["key"] for row in rows])
     for row in rows:
-        row["findings"] = counts.get(row["key"], {})
+        severities = [finding["severity"] for finding in found if finding[column] == row["key"]]
+        row["findings"] = sorted(severities, key=SEVERITIES.index)
 
 
-def _add_totals(connection: DuckDBPyConnection, rows: list[Row]) -> None:
+def _add_totals(visit: Visit, rows: list[Row]) -> None:
     """With the call that speaks for each conversation: the first that the filters let through."""
-    totals = _about(connection, rows, "FROM conversations WHERE conversation_id IN ({keys})")
+    totals = _about(visit, _TOTALS, [row["key"] for row in rows])
     by_id = {total["conversation_id"]: total for total in totals}
-    sql = "SELECT conversation_id, started_at, call_id FROM calls WHERE conversation_id IN ({keys})"
-    starts = {(call["conversation_id"], call["started_at"]): call for call in _about(connection, rows, sql)}
+    firsts = _about(visit, _STARTED_AT, [row["first_at"] for row in rows])
+    by_start = {(call["conversation_id"], call["started_at"]): call["call_id"] for call in firsts}
     for row in rows:
-        # A call may be linked anew between two queries.
-        first = starts.get((row["key"], row["first_at"])) if row["key"] in by_id else None
-        row |= {"totals": by_id.get(row["key"]), "first_call": first and first["call_id"]}
+        row |= {"totals": by_id.get(row["key"]), "first_call": by_start.get((row["key"], row["first_at"]))}
 
 
 def _with_calls(archive: Archive, listing: Listing, column: str, text: str | None) -> Listing:

@@ -3,15 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 from tapeduck.ui.charts import Chart, Column, Label, column_labels, spaced
 from tapeduck.ui.filters import when
 from tapeduck.ui.pages.runs import summaries
 from tapeduck.ui.rendering import compact, duration, moment, money, number, round_money
-from tapeduck.ui.visit import WELCOME, View, Visit, fetch, url
-
-Row = dict[str, Any]
+from tapeduck.ui.visit import WELCOME, Row, View, Visit, url
 
 _MOST_BUCKETS = 60
 _MOST_VERSIONS = 12
@@ -74,17 +71,16 @@ class Timeline:
 
 def overview(visit: Visit) -> View:
     period = {"since": when(visit.query, "since")}
-    with visit.archive.connect() as connection:
-        if not fetch(connection, "SELECT 1 FROM calls LIMIT 1"):
-            return WELCOME
-        (totals,) = fetch(connection, _TOTALS, period)
-        charts = {}
-        if totals["calls"]:
-            timeline = Timeline.covering(totals["first"], totals["last"])
-            grid = {"start": timeline.start, "step": timeline.step // timedelta(microseconds=1)}
-            buckets = {row["bucket"]: row for row in fetch(connection, _BUCKETS, period | grid)}
-            charts = _charts(timeline, buckets, fetch(connection, _VERSIONS))
-        findings, (losses,) = fetch(connection, _FINDINGS, period), fetch(connection, _LOSSES, period)
+    if not visit.rows("SELECT 1 FROM calls LIMIT 1"):
+        return WELCOME
+    (totals,) = visit.rows(_TOTALS, period)
+    charts = {}
+    if totals["calls"]:
+        timeline = Timeline.covering(totals["first"], totals["last"])
+        grid = {"start": timeline.start, "step": timeline.step // timedelta(microseconds=1)}
+        buckets = {row["bucket"]: row for row in visit.rows(_BUCKETS, period | grid)}
+        charts = _charts(timeline, buckets, visit.rows(_VERSIONS))
+    findings, (losses,) = visit.rows(_FINDINGS, period), visit.rows(_LOSSES, period)
     runs = summaries(visit.archive, _RUNS)
     values = {
         "totals": totals,

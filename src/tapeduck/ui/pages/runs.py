@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tapeduck.replay.diff.verdict import VERDICTS
 from tapeduck.replay.history import History
@@ -14,7 +13,7 @@ from tapeduck.replay.run.ledger import Run, read_runs
 from tapeduck.store.archive import Archive
 from tapeduck.store.errors import UsageError
 from tapeduck.ui.filters import choice
-from tapeduck.ui.visit import View, Visit, fetch
+from tapeduck.ui.visit import Row, View, Visit
 
 PAGE_DIFFERENCES = 20
 _PAGE_RUNS = 50
@@ -73,8 +72,7 @@ def run(visit: Visit) -> View:
     }
     narrowed = {"reason": visit.query.get("reason", ""), "skipped": (page - 1) * PAGE_DIFFERENCES}
     report = load_report(archive, read_runs(archive, run_id)[0], shown=0)
-    with archive.connect() as connection:
-        worst, reasons = fetch(connection, _WORST, chosen | narrowed), fetch(connection, _REASONS, chosen)
+    worst, reasons = visit.rows(_WORST, chosen | narrowed), visit.rows(_REASONS, chosen)
     total = worst[0]["total"] if worst else 0
     values = {
         "report": report,
@@ -95,7 +93,7 @@ def _page_number(visit: Visit) -> int:
     return int(text)
 
 
-def _differences(archive: Archive, run_id: str, rows: Sequence[dict[str, Any]]) -> list[Difference]:
+def _differences(archive: Archive, run_id: str, rows: Sequence[Row]) -> list[Difference]:
     calls = {call.call_id: call for call in archive.load(list({row["call_id"] for row in rows}))}
     if not calls:
         return []

@@ -6,7 +6,7 @@ from typing import Any
 
 from tapeduck.store import schema
 from tapeduck.ui.confined import Answer
-from tapeduck.ui.visit import Download, View, Visit, fetch
+from tapeduck.ui.visit import Download, View, Visit
 
 _EXAMPLES = {
     "Cost by day and model": """
@@ -62,9 +62,9 @@ def console(query: str, answer: Answer | None) -> View | Download:
 
 
 @cache
-def _views() -> list[dict[str, Any]]:
+def _views() -> list[tuple[Any, ...]]:
     """From an empty database, so that the archive need not be opened for them."""
     with schema.memory_connection() as connection:
         schema.migrate(connection)
         schema.create_views(connection, "store", None)
-        return fetch(connection, _VIEWS)
+        return connection.execute(_VIEWS).fetchall()
