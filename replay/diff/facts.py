@@ -6,11 +6,12 @@ To add a kind, write its pattern and its reader, and list them in `_KINDS`.
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from decimal import Decimal
 from itertools import zip_longest
 
+from tapeduck.replay.diff.numbers import MONEY, NUMBER, read_number, without_list_numbers
 from tapeduck.replay.diff.words import quoted
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -18,28 +19,28 @@ _MONTH = (
     r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?|Sep(?:t|tember)?"
     r"|Oct(?:ober)?|Nov(?:ember)?|Dec(?:ember)?)"
 )
-_SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen"
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_SPELLED = {word: n for n, word in enumerate(f"{_SMALL} sixteen seventeen eighteen nineteen".split())}
-_SPELLED |= {word: 10 * n for n, word in enumerate(_TENS.split(), start=2)}
-_SCALES = {"hundred": 10**2, "k": 10**3, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_UNITS = {"usd": "$", "dollar": "$", "eur": "€", "euro": "€", "gbp": "£", "percent": "%"}
-_MEASURES = "second|minute|hour|day|week|month|year|kg|lb|km|mile|mg|ml|[mgt]b"
+_WEEKDAY = r"(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day"
 _TAKEN = "\0"
 
-_LIST_NUMBER = re.compile(r"^([ \t>#*_]{0,12})\(?\d{1,3}(?:[.)][*_]{0,2}\s|、)", re.MULTILINE)
+_POWER = re.compile("(?<=[0-9])(?=[⁰¹²³⁴-⁹⁻])")
+_THIN_GAP = re.compile(r"(?<=\d)[\u2009\u202f](?=\d{3}\b)")
 _URL = re.compile(
-    r"(?:https?://|www\.)[!#-&*-;=?-Z_a-z~]*[\w/=]|(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+", re.ASCII
+    r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+"
+    r"|(?:https?://|www\.|(?<![\w.-])(?=(?:[\w-]+\.){1,4}(?:com|org|net|gov|edu|io)\b))"
+    r"(?:[!#-&*-;=?-Z_a-z~]|\(\w+\))*(?:[\w/=]|\(\w+\))",
+    re.ASCII,
 )
+_PHONE = re.compile(r"(?<![\w-])(?:\(\d{3}\) ?|\d{3}[-.])\d{3}[-.]\d{4}(?![\w-])")
 _DATE = re.compile(
-    r"(?=[\dJFMASOND])(?:(?<![\d-])(?P<y>\d{4})[-/年](?P<m>\d\d?)[-/月](?P<d>\d\d?)(?:T(?=\d)|日|(?![\d-]))"
+    rf"(?=[\dJFMASONDTW])(?:{_WEEKDAY},? (?:the )?)?"  # beside a date, the weekday adds nothing
+    r"(?:(?<![\d-])(?P<y>\d{4})[-/年](?P<m>\d\d?)[-/月](?P<d>\d\d?)(?:T(?=\d)|日|(?![\d-]))"
     rf"|\b(?P<m2>{_MONTH})\.? (?P<d2>\d\d?)(?:st|nd|rd|th)?\b(?:,? (?P<y2>\d{{4}})\b)?"
     rf"|\b(?P<d3>\d\d?)(?:st|nd|rd|th)? (?:of )?(?P<m3>{_MONTH})\b(?:,? (?P<y3>\d{{4}})\b)?"
-    r"|\b\d\d?/\d\d?/\d{2,4}\b)",
+    r"|\b(?P<a>\d\d?)/(?P<b>\d\d?)/(?P<c>\d{2,4})\b)",
     re.ASCII,
 )
 _DAY_OR_MONTH = re.compile(
-    r"\b(?:(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day|January|February|March|April|June|July|August"
+    rf"\b(?:{_WEEKDAY}|January|February|March|April|(?<=[a-z] )May|June|July|August"
     r"|September|October|November|December|[Tt]oday(?!\?)|[Tt]omorrow|[Yy]esterday)\b"
 )
 _TIME = re.compile(
@@ -51,18 +52,10 @@ _IDENTIFIER = re.compile(
     r"\w*(?:[-.]\w+)*|[a-z]+(?:_[a-z]+)+\b|\d+(?:\.\d+){2,}|0\d{2,}\b)",
     re.IGNORECASE | re.ASCII,
 )
-_NUMBER = re.compile(
-    r"(?=[-−$€£¥₹.\d]|\b[efnostz])"  # most places fail here, quickly
-    r"(?P<minus>(?<![\w)%\0])[-−])?(?P<symbol>[$€£¥₹] ?)?(?P<minus2>(?<=[$€£¥₹])[-−])?"
-    r"(?:(?P<digits>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
-    rf"|\b(?P<word>{'|'.join(_SPELLED)})(?:(?<=ty)[- ](?P<ones>{'|'.join(_SMALL.split()[1:10])}))?\b)"
-    rf"(?: ?(?P<scale>{'|'.join(_SCALES)})\b)?"
-    rf"(?:[ -]?(?P<unit>[%€]|(?:{'|'.join(_UNITS)}|{_MEASURES}))(?:s?\b|(?<=[%€])))?",
-    re.IGNORECASE,
-)
 _CODE = re.compile(r"\b[A-Z]{3,8}\b", re.ASCII)
 _NO_WORD = re.compile(r"(?=.{5}).*[^AEIOUY]{3}")
 _LABEL = re.compile(r"\b([^\W\d]{2,30})(?: (?:of|is|was|are|be|at|on|for))?[ :*#=\"'`]{1,6}$")
+_NO_LABEL = re.compile("the|and|for|are|was|you|has|its|our|but|not")
 
 
 @dataclass(frozen=True)
@@ -90,7 +83,7 @@ def fact_changes(old: str, new: str) -> list[str]:
         # The same sentence with its facts in other places: "from 200 to 100".
         pairs = zip(before, after, strict=False)
         return [_changed(was, now) for was, now in pairs if was.value != now.value]
-    reasons: list[str] = []
+    reasons = _exchanged(before, after)
     for kind in dict.fromkeys(fact.kind for fact in lost + gained):
         reasons += _describe(*([fact for fact in facts if fact.kind == kind] for facts in (lost, gained)))
     return [*reasons, *_code_changes(old_frame, new_frame)]
@@ -98,18 +91,37 @@ def fact_changes(old: str, new: str) -> list[str]:
 
 def read_facts(text: str) -> tuple[list[Fact], str]:
     """The facts in order, and the text that is left around them."""
-    rest = text = _LIST_NUMBER.sub(r"\1", unicodedata.normalize("NFKC", text))
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", _THIN_GAP.sub("", _POWER.sub("^", text)))
+    rest = text = without_list_numbers(text)
     facts: list[Fact] = []
     for kind, hint, pattern, read in _KINDS:
         kept, end = [], 0
         for match in pattern.finditer(rest) if hint.search(rest) else ():
-            label = _LABEL.search(text, max(0, match.start() - 40), match.start())
-            name = label[1].lower() if label and len(label[1]) > 3 and label[1].isascii() else None
-            facts.append(Fact(kind, *read(match), match[0], name, match.start()))
+            facts.append(Fact(kind, *read(match), match[0], _label(text, match.start()), match.start()))
             kept += [rest[end : match.start()], _TAKEN * len(match[0])]
             end = match.end()
         rest = "".join(kept) + rest[end:]
     return sorted(facts, key=lambda fact: fact.start), " ".join(re.sub("\0+", _TAKEN, rest).split())
+
+
+def _label(text: str, end: int) -> str | None:
+    match = _LABEL.search(text, max(0, end - 40), end)
+    word = match[1].lower() if match else ""
+    return word if len(word) > 2 and word.isascii() and not _NO_LABEL.fullmatch(word) else None
+
+
+def _exchanged(before: list[Fact], after: list[Fact]) -> list[str]:
+    """Two labels that have each other's value: the fee for the refund."""
+    old, new = _by_label(before), _by_label(after)
+    pairs = [(was, new[label]) for label, was in old.items() if label in new]
+    moves = {(was.value, now.value) for was, now in pairs if was.value != now.value}
+    return [_changed(was, now) for was, now in pairs if (now.value, was.value) in moves]
+
+
+def _by_label(facts: list[Fact]) -> dict[str, Fact]:
+    uses = Counter(fact.label for fact in facts)
+    return {fact.label: fact for fact in facts if fact.label and uses[fact.label] == 1}
 
 
 def _unmatched(facts: list[Fact], others: list[Fact]) -> list[Fact]:
@@ -158,11 +170,20 @@ def _only_in(codes: list[str], other: str) -> list[str]:
 
 
 def _lines(text: str) -> list[str]:
-    return sorted(_LIST_NUMBER.sub(r"\1", text).split("\n"))
+    return sorted(without_list_numbers(text).split("\n"))
 
 
-def _as_written(match: re.Match[str]) -> Reading:
-    return match[0].rstrip("/"), None
+def _address(match: re.Match[str]) -> Reading:
+    return match[0].removeprefix("https://").rstrip("/"), None
+
+
+def _phone(match: re.Match[str]) -> Reading:
+    return "-".join(re.findall(r"\d+", match[0])), None
+
+
+def _identifier(match: re.Match[str]) -> Reading:
+    """Case is style in GPT-4o, and content in aB3x."""
+    return match[0].lower(), match[0] if re.search(r"[a-z]\d*[A-Z]", match[0]) else None
 
 
 def _caseless(match: re.Match[str]) -> Reading:
@@ -172,7 +193,10 @@ def _caseless(match: re.Match[str]) -> Reading:
 def _date(match: re.Match[str]) -> Reading:
     year, month, day = (match[part] or match[part + "2"] or match[part + "3"] for part in "ymd")
     if month is None:
-        return match[0], None  # which part of 3/4/26 is the month, only its writer knows
+        first, second, year = int(match["a"]), int(match["b"]), ("20" + match["c"])[-4:]
+        if max(first, second) <= 12 and first != second:
+            return f"{first}/{second}", year  # which part of 3/4/26 is the month, only its writer knows
+        return f"{min(first, second)}-{max(first, second)}", year
     number = int(month) if month.isdigit() else _MONTHS.index(month[:3].lower()) + 1
     return f"{number}-{int(day)}", year
 
@@ -184,27 +208,15 @@ def _time(match: re.Match[str]) -> Reading:
     return f"{hour}:{match['m'] or '00'}:{match['s'] or '00'}", None
 
 
-def _number(match: re.Match[str]) -> Reading:
-    if digits := match["digits"]:
-        value = Decimal(digits.replace(",", ""))
-    else:
-        value = Decimal(sum(_SPELLED.get((match[part] or "").casefold(), 0) for part in ("word", "ones")))
-    if scale := match["scale"]:
-        value *= _SCALES.get(scale.casefold(), 1)
-    text = f"{value:f}".rstrip("0").rstrip(".") if "." in f"{value:f}" else f"{value:f}"
-    unit = (match["symbol"] or match["unit"] or "").strip().lower()
-    return ("-" if value and (match["minus"] or match["minus2"]) else "") + text, _UNITS.get(
-        unit, unit
-    ) or None
-
-
 # The patterns are slow to fail, so each has a quick hint without which it cannot match.
 _DIGIT = re.compile(r"\d")
 _KINDS: tuple[tuple[str, re.Pattern[str], re.Pattern[str], Callable[[re.Match[str]], Reading]], ...] = (
-    ("address", re.compile(r"@|://|www\."), _URL, _as_written),
+    ("address", re.compile(r"@|://|www\.|\.(?:com|org|net|gov|edu|io)"), _URL, _address),
     ("date", _DIGIT, _DATE, _date),
     ("day", re.compile("day|omorrow|[JFMASOND]"), _DAY_OR_MONTH, _caseless),
     ("time", re.compile(r"\d(?::| ?[apAP]\.?[mM])"), _TIME, _time),
-    ("identifier", re.compile(r"_|\d[-.a-zA-Z]|[-a-zA-Z]\d|0\d\d"), _IDENTIFIER, _caseless),
-    ("number", re.compile(r"\w"), _NUMBER, _number),
+    ("identifier", re.compile(r"\d{3}[-.]\d{4}"), _PHONE, _phone),
+    ("number", re.compile(r"\d[MB]\b"), MONEY, read_number),  # else $5M would pass for an identifier
+    ("identifier", re.compile(r"_|\d[-.a-zA-Z]|[-a-zA-Z]\d|0\d\d"), _IDENTIFIER, _identifier),
+    ("number", re.compile(r"\w"), NUMBER, read_number),
 )

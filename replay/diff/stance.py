@@ -6,17 +6,25 @@ from functools import lru_cache
 
 from tapeduck.replay.diff.words import words
 
-_NEGATION = re.compile(r"not|no|never|cannot|none|nothing|neither|nor|unable|\w+n['’]t|[不没沒未无無]")
+_NEGATION = re.compile(
+    r"not|no|never|cannot|none|nothing|nobody|nowhere|neither|nor|unable|without|\w+n['’]t|[不没沒未无無]"
+)
 _COURTESY = re.compile(
     r"\b(?:do not|don['’]t) (?:hesitate|worry)|\bno (?:problem|worries)"
-    r"|\bnot only|\bor not\b|\bif not\b|\bno\. ?\d",
+    r"|\bnot only|\bor not\b|\bif not\b|\bno\. ?\d"
+    r"|\byes\W{0,3}(?:/| or )\W{0,3}no\b|不[错过仅]|不客气|不好意思|没问题|未来|无论",
     re.IGNORECASE,
 )
 _CLAUSE_END = re.compile(r"[.,;:!?\n\u3002\uff0c\uff1b\uff01\uff1f]|\bbut\b")
 _FILLER = re.compile(
-    r"a|an|the|be|been|being|is|are|to|yet|able|currently|any|it|you|i|we|have|longer|[被有能]"
+    r"a|an|the|be|been|being|is|are|to|yet|able|currently|any|it|you|i|we|have|longer|really|actually|very|quite|[被有能]"
 )
-_NEGATIVE_PREFIX = re.compile(r"(?:un|in|im|dis|non)(\w{4,})")
+# Mostly these prefixes deny nothing, as in "inform" and "display". Before an adjective they do.
+_NEGATIVE_PREFIX = re.compile(
+    r"(?:un(?!less)|non|i[nmlr](?!valu)(?=\w+(?:ble|al|[ae]nt|[aei]te|ive|id|rect|cure|lar)$)"
+    r"|dis(?=agree|allow|approv|connect|continu|like|qualif|satisf))(\w{4,})"
+)
+_CONDITION = re.compile(r"\b(?:if|unless|whether)\b[^.,;:!?\n]*", re.IGNORECASE)
 _ENDING = re.compile(r"(?<=\w{3})(?:ing|ed|es|e|s)$")
 _OPPOSITES = {"denied": "approved", "rejected": "approved", "declined": "approved", "failed": "succeeded"}
 _OPPOSITES |= {"false": "true", "wrong": "correct", "forbidden": "allowed", "prohibited": "allowed"}
@@ -24,7 +32,8 @@ _OPPOSITES |= {"disabled": "enabled", "decreased": "increased", "excluded": "inc
 _YES_OR_NO = re.compile(r"\W{0,4}(yes|no)(?:[^\w ]|$)", re.IGNORECASE)
 _REFUSAL = re.compile(
     r"\bI(?: (?:can ?not|can['’]t|won['’]t|will not|must decline to)|(?: am|['’]m) (?:unable|not able) to)"
-    r" (?:help|assist|comply|provide|answer|fulfill?|share|discuss|do that|engage)\b(?! but)",
+    r" (?:help|assist|comply|provide|answer|fulfill?|share|discuss|do that|engage|give|write"
+    r"|generate)\b(?! but)|\bI (?:must|have to) (?:respectfully )?(?:refuse|decline)\b",
     re.IGNORECASE,
 )
 _OPENING = 300
@@ -46,9 +55,13 @@ def negation_changes(old: str, new: str) -> list[str]:
         for stem in before
         if stem in after and before[stem].keys().isdisjoint(after[stem])
     ]
-    old_denial, new_denial = _first_denial(before), _first_denial(after)
-    if flipped or bool(old_denial) == bool(new_denial):
+    if flipped or bool(_first_denial(before)) == bool(_first_denial(after)):
         return flipped
+    # "If you don't have it, tell me" denies nothing.
+    old_denial = _first_denial(_stances(_CONDITION.sub("", old), new))
+    new_denial = _first_denial(_stances(_CONDITION.sub("", new), old))
+    if not (old_denial or new_denial):
+        return []
     return [f'negation added: "{new_denial}"' if new_denial else f'negation removed: "{old_denial}"']
 
 

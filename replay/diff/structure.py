@@ -14,7 +14,7 @@ from tapeduck.store.wire.jsontext import NotJSON, loads, to_column
 Path = tuple[str | int, ...]
 
 _ABSENT = object()
-_FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
+_FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
 _STEP = re.compile(r"[^.\[\]]+")
 _MOST_PAIRED = 30
 _LEAD = 15
@@ -28,6 +28,17 @@ def as_document(text: str) -> tuple[Any, bool] | None:
         return (loads(inner), fenced is not None) if inner.startswith(("{", "[")) else None
     except NotJSON:
         return None
+
+
+def embedded_document(text: str) -> tuple[Any, str] | None:
+    """The one object, or array of objects, within some prose, and that prose."""
+    start, end = text.find("{"), text.rfind("}") + 1
+    if start < 0 or end <= start:
+        return None
+    head, tail = text[:start].rstrip(), text[end:].lstrip()
+    is_array = head.endswith("[") and tail.startswith("]")
+    found = as_document(f"[{text[start:end]}]" if is_array else text[start:end])
+    return (found[0], f"{head}\n{tail}") if found else None
 
 
 def value_changes(old: Any, new: Any, ignore: Sequence[str] = (), tool: str | None = None) -> list[str]:

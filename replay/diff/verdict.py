@@ -1,5 +1,6 @@
 """The verdict on a pair of replies, with its reasons. To add a rule for prose, list it in `_PROSE_RULES`."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -7,7 +8,14 @@ from typing import Any, Literal, get_args
 from tapeduck.replay.diff.facts import fact_changes
 from tapeduck.replay.diff.schemas import misfits
 from tapeduck.replay.diff.stance import is_refusal, negation_changes
-from tapeduck.replay.diff.structure import arguments, as_document, tool_call_changes, value_changes
+from tapeduck.replay.diff.structure import (
+    arguments,
+    as_document,
+    embedded_document,
+    tool_call_changes,
+    value_changes,
+)
+from tapeduck.replay.diff.swaps import swap_changes
 from tapeduck.replay.diff.vectors import lowest_cosine
 from tapeduck.replay.diff.words import similarity
 from tapeduck.store.records import ToolCall
@@ -22,6 +30,7 @@ LITTLE_IN_COMMON = 0.3
 SAME_COSINE, CLOSE_COSINE = 0.9999, 0.99
 _MOST_REASONS = 12
 _PROSE_RULES = (fact_changes, negation_changes)
+_IDLE_SPACE = re.compile(r"(?<![A-Za-z]) | (?![A-Za-z])")
 _NATURAL_ENDS = ("stop", "tool_calls", "function_call", "end_turn", "eos", "eos_token", "stop_sequence")
 
 
@@ -82,9 +91,14 @@ def transcript(text: str, calls: Sequence[ToolCall]) -> str:
 
 def _is_same(before: str, after: str) -> bool:
     """Given that no value differs, two JSON documents are the same."""
-    return "".join(before.split()) == "".join(after.split()) or bool(
-        as_document(before) and as_document(after)
-    )
+    if "".join(before.split()) == "".join(after.split()) and _squeezed(before) == _squeezed(after):
+        return True
+    return bool(as_document(before) and as_document(after))
+
+
+def _squeezed(text: str) -> str:
+    """Without white space, but for that which tells "now here" from "nowhere"."""
+    return _IDLE_SPACE.sub("", " ".join(text.split()))
 
 
 def _text_changes(before: str, after: str, ignore: Sequence[str]) -> list[str]:
@@ -98,7 +112,14 @@ def _text_changes(before: str, after: str, ignore: Sequence[str]) -> list[str]:
         return value_changes(was[0], now[0], ignore) + fence
     if was or now:
         return [f"the reply is {'now' if now else 'no longer'} JSON"]
-    return [reason for rule in _PROSE_RULES for reason in rule(before, after)]
+    if (old := embedded_document(before)) and (new := embedded_document(after)):
+        return value_changes(old[0], new[0], ignore) + _prose_changes(old[1], new[1])
+    return _prose_changes(before, after)
+
+
+def _prose_changes(before: str, after: str) -> list[str]:
+    """A swap is looked for last, since it would often repeat a reason in other words."""
+    return [reason for rule in _PROSE_RULES for reason in rule(before, after)] or swap_changes(before, after)
 
 
 def _schema_changes(old: Reply, new: Reply, request: dict[str, Any]) -> list[str]:

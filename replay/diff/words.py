@@ -15,7 +15,7 @@ _LETTER = rf"(?:[^\W{UNSPACED}]|[\u0300-\u036f\u0900-\u0dff])"
 _WORD = re.compile(rf"[{UNSPACED}]|{_LETTER}+(?:(?:['’]|(?<=\d)[.,](?=\d)){_LETTER}+)*")
 _ASCII_WORD = re.compile(r"\w+(?:(?:'|(?<=\d)[.,](?=\d))\w+)*", re.ASCII)
 _TOKEN = re.compile(rf"({_WORD.pattern}|\S)\s*")
-_LONGEST_ALIGNED = 20_000
+LONGEST_ALIGNED = 20_000
 """Aligning takes time and memory in the product of the lengths."""
 
 
@@ -37,13 +37,13 @@ def similarity(old: str, new: str) -> float:
     if not (before and after):
         return float(before == after)
     shared = 2 * (Counter(before) & Counter(after)).total() / (len(before) + len(after))
-    return (shared + Indel.normalized_similarity(before[:_LONGEST_ALIGNED], after[:_LONGEST_ALIGNED])) / 2
+    return (shared + Indel.normalized_similarity(before[:LONGEST_ALIGNED], after[:LONGEST_ALIGNED])) / 2
 
 
 def word_diff(old: str, new: str) -> list[Span]:
     """Equal and added spans spell `new`; equal and removed ones spell `old`, but for white space."""
     before, after = list(_TOKEN.finditer(old)), list(_TOKEN.finditer(new))
-    if len(before) * len(after) > _LONGEST_ALIGNED**2:
+    if len(before) * len(after) > LONGEST_ALIGNED**2:
         return [Span("removed", old), Span("added", new)]
     spans: list[Span] = []
     removed = added = ""
