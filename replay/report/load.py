@@ -1,7 +1,7 @@
 """Reading a run's results from the archive into a `Report`."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,6 +26,7 @@ from tapeduck.replay.sending.quirks import NOT_AT_TEMPERATURE
 from tapeduck.replay.statistics import Cluster, Decision, Tally, decide, interval
 from tapeduck.store.archive import Archive
 from tapeduck.store.ids import short_id
+from tapeduck.store.pricing import Pricing
 from tapeduck.store.records import Call, ToolCall
 
 Rows = list[tuple[Any, ...]]
@@ -54,7 +55,7 @@ def load_report(archive: Archive, run: Run, *, shown: int = 10, margin: float | 
         spent_usd=found.spent,
         gate=None if margin is None else Gate(margin, overall(_decisions(models, run))),
         models=models,
-        notes=list(_notes(run, models, paired, *found.doubts)),
+        notes=[*_notes(run, models, paired, *found.doubts), *_control_notes(models)],
         differences=differences,
         more_differences=differing - len(differences),
     )
@@ -79,12 +80,13 @@ class _Figures:
     tallies: dict[str, dict[Cluster, int]]
     covered: dict[str, int]
     summaries: dict[str, Usage]
+    estimates: dict[str, Usage | None]
     divergences: Rows
     doubts: tuple[Any, ...]
     spent: float | None
 
     @classmethod
-    def read(cls, rows: Callable[[str], Rows], run: Run) -> "_Figures":
+    def read(cls, rows: Callable[[str], Rows], run: Run, pricing: Pricing) -> "_Figures":
         remarks: defaultdict[tuple[str, bool, str], dict[str, int]] = defaultdict(dict)
         for model, is_control, kind, remark, calls in rows(queries.REMARKS):
             remarks[model, is_control, kind][remark] = calls
@@ -92,16 +94,28 @@ class _Figures:
         for model, calls, excess, conversations in rows(queries.TALLIES):
             tallies[model][Cluster(calls, excess)] = conversations
         summaries = rows(queries.SUMMARIES) if run.options.window else []
+        unwindowed = rows(queries.UNWINDOWED) if run.options.window else []
         return cls(
             totals=rows(queries.TOTALS),
             remarks=remarks,
             tallies=tallies,
             covered=dict(rows(queries.COVERED)),
             summaries={model: Usage(*usage) for model, usage in summaries},
+            estimates={model: _estimate(pricing, *means) for model, *means in unwindowed},
             divergences=rows(queries.DIVERGENCES) if run.options.chain else [],
             doubts=rows(queries.DOUBTS)[0],
             spent=rows(queries.SPENT)[0][0],
         )
+
+
+def _estimate(
+    pricing: Pricing, model: str, upstream: str, sent: float | None, made: float | None, calls: int
+) -> Usage | None:
+    """The mean call is priced, since some prices rise with the length of one request."""
+    if sent is None or made is None:
+        return None
+    cost = pricing.cost(model, round(sent), round(made), upstream=upstream)
+    return Usage(calls, round(sent * calls), round(made * calls), cost and cost * calls, None, None)
 
 
 def _read_figures(archive: Archive, run: Run, paired: bool, shown: int) -> _Figures:
@@ -120,7 +134,7 @@ def _read_figures(archive: Archive, run: Run, paired: bool, shown: int) -> _Figu
             used = {name: values[name] for name in re.findall(r"\$(\w+)", sql)}
             return connection.execute(sql, used).fetchall()
 
-        return _Figures.read(rows, run)
+        return _Figures.read(rows, run, archive.pricing)
 
 
 def _models(
@@ -133,6 +147,9 @@ def _models(
         if margin is not None and not is_control:
             selected = run.selected_calls if run.options.models else sum(verdicts.values())
             decision = _decision(run, tally, margin, paired, found.covered.get(model, 0), selected)
+            decision = _unless_failing(decision, verdicts, margin)
+        as_recorded = Usage(*recorded)
+        is_known = is_control or None not in (as_recorded.input_tokens, as_recorded.cost_usd)
         report = ModelReport(
             model=model,
             is_control=is_control,
@@ -141,7 +158,8 @@ def _models(
             excess=interval(tally, paired=paired, seed=run.options.seed),
             decision=decision,
             replayed=Usage(*replayed),
-            recorded=Usage(*recorded),
+            recorded=as_recorded,
+            recorded_estimate=None if is_known else found.estimates.get(model),
             summaries=None if is_control else found.summaries.get(model),
             skipped=found.remarks[model, is_control, "skipped"],
             errors=found.remarks[model, is_control, "error"],
@@ -160,6 +178,14 @@ def _decision(run: Run, tally: Tally, margin: float, paired: bool, covered: int,
         return Decision("undecided", "the run did not finish")
     if decision.outcome != "fail" and 2 * covered <= selected:
         return Decision("undecided", f"only {covered:,} of {selected:,} calls could be compared")
+    return decision
+
+
+def _unless_failing(decision: Decision, verdicts: dict[str, int], margin: float) -> Decision:
+    """Being steadier than the control on some calls does not make up for not answering others."""
+    errors, sent = verdicts.get("error", 0), sum(verdicts.values()) - verdicts.get("skipped", 0)
+    if decision.outcome == "pass" and errors > margin * sent:
+        return Decision("fail", f"{errors:,} of {sent:,} calls failed, which alone is above the margin")
     return decision
 
 
@@ -205,6 +231,21 @@ def _notes(
         yield f"Repeated requests: {reused:,}. Each was sent once, and counts once in the interval."
     if run.options.judge:
         yield f"Ratings are model-labelled, by {run.options.judge}, in both orders. The gate ignores them."
+
+
+def _control_notes(models: dict[str, ModelReport]) -> Iterator[str]:
+    counts = sum((Counter(model.counts) for model in models.values() if model.is_control), Counter[str]())
+    sent = counts.total() - counts["skipped"]
+    if counts["error"]:
+        yield (
+            f"The control failed on {counts['error']:,} of {sent:,} calls. Their noise is unmeasured, "
+            "so a change there counts wholly against the candidate."
+        )
+    if 2 * counts["changed"] > sent:
+        yield (
+            f"The control itself changed {counts['changed'] / sent:.0%} of its answers. "
+            "Under so much noise a worse candidate may not show: read the differences."
+        )
 
 
 def _difference(history: History, call: Call, row: tuple[Any, ...]) -> Difference:

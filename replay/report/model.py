@@ -47,6 +47,8 @@ class ModelReport:
     replayed: Usage
     """Over the calls that were answered, as is `recorded`."""
     recorded: Usage
+    recorded_estimate: Usage | None
+    """With `--window`, stands in for tokens or cost that `recorded` lacks, at the candidate's price."""
     summaries: Usage | None
     skipped: dict[str, int]
     errors: dict[str, int]

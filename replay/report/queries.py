@@ -17,7 +17,7 @@ RESULTS = f"""
         FROM (FROM own UNION ALL FROM borrowed) AS r
         JOIN (
             SELECT call_id, started_at, {CLUSTER} AS cluster, turn, upstream, response_model, source,
-                redacted, request_sha256, input_tokens, output_tokens, cost_usd, duration_ms
+                redacted, request_sha256, request_bytes, input_tokens, output_tokens, cost_usd, duration_ms
             FROM calls
         ) AS c USING (call_id)
     )"""
@@ -44,6 +44,13 @@ SUMMARIES = f"""
     SELECT model, {_usage("", "error IS NULL")} FROM store.all_result_rows
     WHERE run_id = $run AND purpose = 'summary' GROUP BY ALL"""
 
+# A stream without `include_usage`, or an imported log, has no token counts. The request's size stands in.
+UNWINDOWED = """
+    SELECT model, any_value(coalesce(response_model, model)), any_value(upstream),
+        avg(coalesce(recorded.input_tokens, input_tokens * recorded.request_bytes / octet_length(request))),
+        avg(coalesce(recorded.output_tokens, output_tokens)), count(*)
+    FROM results WHERE answered AND NOT is_control GROUP BY model"""
+
 SPENT = """
     SELECT CASE WHEN count(cost_usd) = count(*) THEN coalesce(sum(cost_usd), 0) END FROM store.all_result_rows
     WHERE run_id = $run AND NOT reused AND status < 300"""
@@ -60,10 +67,11 @@ REMARKS = """
     ORDER BY calls DESC, remark"""
 
 # A repeated request was answered once, so it is one observation however often it was recorded.
+# Noise can explain a changed answer, but not the lack of one.
 TALLIES = """
     SELECT model, calls, excess, count(*) FROM (
         SELECT model, count(*) AS calls, sum(excess) AS excess FROM (
-            SELECT model, cluster, counts_against::INTEGER - coalesce(noise, 0) AS excess
+            SELECT model, cluster, if(answered, counts_against::INTEGER - coalesce(noise, 0), 1) AS excess
             FROM results
             LEFT JOIN (
                 SELECT call_id, counts_against::INTEGER AS noise FROM results

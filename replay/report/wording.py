@@ -75,7 +75,7 @@ def findings(report: Report, model: ModelReport) -> Iterator[str]:
     if model.decision:
         yield gate_finding(model)
     if report.options.window and not model.is_control and model.replayed.calls:
-        yield _savings(model)
+        yield _savings(model, is_other_model=bool(report.options.models))
     if model.ratings:
         yield "model-labelled ratings: " + ", ".join(
             f"{n:,} {rating}" for rating, n in sorted(model.ratings.items())
@@ -121,17 +121,20 @@ def place(difference: Difference) -> str:
     return " · ".join(parts)
 
 
-def _savings(model: ModelReport) -> str:
+def _savings(model: ModelReport, *, is_other_model: bool) -> str:
     def against_recorded(name: str) -> str:
         before, after = getattr(model.recorded, name), getattr(model.replayed, name)
+        if is_estimate := before is None and model.recorded_estimate is not None:
+            before = getattr(model.recorded_estimate, name)
         extra = getattr(model.summaries, name) if model.summaries else 0
         if not before or after is None or extra is None:
             return "an unknown share"
-        return f"{1 - (after + extra) / before:.1%}".replace("-", "−")
+        return "an estimated " * is_estimate + f"{1 - (after + extra) / before:.1%}".replace("-", "−")
 
     counted = ", summaries counted" if model.summaries else ""
+    subject = "the window on this model" if is_other_model else "the window"
     return (
-        f"the window saved {against_recorded('input_tokens')} of input tokens "
+        f"{subject} saved {against_recorded('input_tokens')} of input tokens "
         f"and {against_recorded('cost_usd')} of cost{counted}; "
         f"{model.counts['changed']:,} of {count(model.replayed.calls, 'answer')} changed"
     )

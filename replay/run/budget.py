@@ -12,6 +12,7 @@ from tapeduck.store.wire.jsontext import as_count
 
 _FEWEST_BYTES_A_TOKEN = 2
 _LEAST_OUTPUT_ALLOWANCE = 256
+_LONG_REPLY_TOKENS = 16_384
 
 
 class OverBudget(Halt):
@@ -73,11 +74,16 @@ class Budget:
         self._most_input_per_byte = max(self._most_input_per_byte, (answer.reply.input_tokens or 0) / size)
 
     def _ceiling(self, draft: Draft, size: int, target: Target) -> float:
-        """Without a limit in the request, nothing bounds a reply. Twice the longest so far stands in."""
+        """Without a limit in the request, nothing bounds a reply. Twice the longest so far stands in.
+
+        Beside others, a request sets aside a very long reply. Near the limit they so go one at a time,
+        and a surprise can overshoot it once, not once for each request in flight.
+        """
         require_price(self._pricing, target)
         if (output := output_limit(draft)) is None:
             if target.model not in self._longest_output and self._held:
                 return float("inf")  # the first reply comes alone, to show how long they are
-            output = max(2 * self._longest_output.get(target.model, 0), _LEAST_OUTPUT_ALLOWANCE)
+            least = _LONG_REPLY_TOKENS if self._held else _LEAST_OUTPUT_ALLOWANCE
+            output = max(2 * self._longest_output.get(target.model, 0), least)
         sent = round(size * self._most_input_per_byte)
         return self._pricing.cost(target.model, sent, output, upstream=target.url) or 0.0

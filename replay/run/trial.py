@@ -12,7 +12,7 @@ from tapeduck.replay.options import Arm, Options
 from tapeduck.replay.run.courier import Ask, Errand
 from tapeduck.replay.run.jobs import Job, Recording
 from tapeduck.replay.run.plan import arm_key
-from tapeduck.replay.sending.answer import Answer
+from tapeduck.replay.sending.answer import Answer, Halt
 from tapeduck.replay.sending.targets import Destinations
 from tapeduck.store.records import Call
 from tapeduck.store.wire.jsontext import dumps
@@ -36,6 +36,7 @@ class Trials:
     def __init__(self, options: Options, destinations: Destinations, ask: Ask) -> None:
         self._options, self._destinations, self._ask = options, destinations, ask
         self._policy = None if options.window is None else window.Policy.parse(options.window, options.pins)
+        self._judge_halt: Halt | None = None
 
     async def results(self, unit: list[Job], arm: Arm) -> AsyncIterator[Result]:
         """A chain goes through its finished calls again, to learn its own replies; the memo answers them."""
@@ -46,6 +47,8 @@ class Trials:
                 result = await self._result(job, arm, None if job.call.purpose else chain)
                 if not is_finished:
                     yield result
+                if self._judge_halt:
+                    raise self._judge_halt
 
     async def _result(self, job: Job, arm: Arm, chain: Chain | None) -> Result:
         call, recording, answer, rating = job.call, job.recording, None, None
@@ -106,7 +109,11 @@ class Trials:
         judge = errand.aside("judge", self._destinations.target(errand.call, self._options.judge))
         requests = prompts.judge_requests(recording.draft, recording.reply, answer.reply)
         drafts = [request.with_fields(model=judge.target.model) for request in requests]
-        return prompts.rating(*[(await self._ask(judge, draft)).reply.text for draft in drafts])
+        try:
+            return prompts.rating(*[(await self._ask(judge, draft)).reply.text for draft in drafts])
+        except Halt as halt:
+            self._judge_halt = halt  # the answer is paid for, so its result is written before the run stops
+            return "unrated"
 
 
 def _require_like_model(call: Call, errand: Errand) -> None:

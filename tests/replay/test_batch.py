@@ -50,6 +50,17 @@ def test_a_run_stops_within_its_budget_and_resumes_with_a_higher_one(
     assert len(gateway.seen) == 10
 
 
+def test_replies_that_suddenly_grow_overshoot_a_budget_only_once(archive, gateway, replay):
+    traffic.record(archive, questions(gateway, 20))
+
+    def reply(body):
+        usage = {"prompt_tokens": 10, "completion_tokens": 5 if len(gateway.seen) == 1 else 4000}
+        return web.json_response(traffic.completion("Hello.", usage=usage))
+
+    answering(gateway, reply)
+    assert replay("--max-cost", 0.05, status=3)["spent_usd"] <= 0.05
+
+
 def test_a_sample_takes_whole_conversations_by_its_seed(archive, gateway, replay):
     calls = [
         traffic.chat([user(f"{name} {turn}")], upstream=gateway.url, meta={"conversation": f"c{name}"})

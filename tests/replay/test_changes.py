@@ -1,6 +1,7 @@
 """Changes other than the model: prompt, tools, fields, window, and chained replies."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -203,3 +204,22 @@ def test_a_stopped_chain_resumes_with_its_own_replies(archive, gateway, replay):
     replay("--resume", run_id)
 
     assert [contents(seen.json["messages"]) for seen in gateway.seen] == ["S q1 own-q1 q2 own-q2 q3"]
+
+
+def test_a_saving_is_estimated_where_the_recording_has_no_usage(archive, gateway, command):
+    request = {"model": "gpt-4o", "messages": [user("long " * 400), assistant("Yes."), user("Well?")]}
+    recorded = traffic.completion("Hello.", usage=None)
+    traffic.record(archive, [traffic.exchange(request, recorded, upstream=gateway.url)])
+
+    shown = " ".join(command("replay", "--window", "sliding:1").stdout.split())
+
+    assert re.search(r"saved an estimated 9\d\.\d% of input tokens and an estimated \d+\.\d% of cost", shown)
+
+
+@pytest.mark.parametrize(
+    ("flag", "text", "complaint"),
+    [("--system-prompt", " \n", "is empty"), ("--tools", '[{"name": "f"}]', "'f' has no type")],
+)
+def test_a_file_that_would_waste_a_run_is_refused(command, tmp_path, flag, text, complaint):
+    (tmp_path / "file").write_text(text)
+    assert complaint in command("replay", flag, tmp_path / "file", status=2).stderr

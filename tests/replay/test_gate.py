@@ -95,6 +95,28 @@ def test_errors_count_against_a_candidate_and_never_for_it(archive, gateway, rep
     assert replay("--model", "new", "--gate", 0.05, status=1)["models"]["new"]["excess"]["estimate"] == 0.5
 
 
+@pytest.mark.parametrize("failing", [80, 16])
+def test_a_noisy_control_excuses_no_errors(archive, gateway, replay, failing):
+    traffic.record(archive, questions(gateway, 80))
+
+    def reply(body):
+        if body["model"] != "new":
+            return "It is 5."
+        return refusal("no") if number(body) < failing else "Hello."
+
+    answering(gateway, reply)
+    report = replay("--model", "new", "--gate", 0.05, status=1)
+
+    assert report["models"]["new"]["excess"]["estimate"] == (failing - (80 - failing)) / 80
+    assert "The control itself changed 100%" in json.dumps(report["notes"])
+
+
+def test_a_control_that_fails_is_said_to_measure_nothing(archive, gateway, replay):
+    traffic.record(archive, questions(gateway, 3))
+    answering(gateway, lambda body: "Hello." if body["model"] == "new" else refusal("no"))
+    assert "The control failed on 3 of 3 calls" in json.dumps(replay("--model", "new", "--control")["notes"])
+
+
 def test_a_mostly_skipped_run_never_passes(archive, gateway, replay):
     traffic.record(archive, questions(gateway, 40) + questions(gateway, 41, tier="metadata"))
     assert "only 40 of 81" in replay("--gate", 0.5, status=3)["models"]["gpt-4o"]["decision"]["reason"]
@@ -131,3 +153,15 @@ def test_a_judge_is_asked_in_both_orders(archive, gateway, replay):
     assert ratings == {"Great.": "better", "Awful.": "worse", "Biased.": "equal", "Baffling.": "unrated"}
     assert "model-labelled" in json.dumps(report["notes"])
     assert archive.query("SELECT count(*) FROM replay_side_calls WHERE purpose = 'judge'").rows == [(8,)]
+
+
+def test_an_answer_is_kept_when_its_judge_halts_the_run(archive, gateway, replay):
+    traffic.record(archive, questions(gateway, 2))
+    answering(gateway, lambda body: refusal("bad key", 401) if body["model"] == "judge" else "It is 5.")
+    halted = replay("--judge", "judge", "--concurrency", 1, status=1)
+
+    answering(gateway, lambda body: "A" if body["model"] == "judge" else "It is 5.")
+    report = replay("--resume", halted["run_id"])
+
+    assert report["models"]["gpt-4o"]["ratings"] == {"unrated": 1, "equal": 1}
+    assert [seen.json["model"] for seen in gateway.seen].count("gpt-4o") == 2

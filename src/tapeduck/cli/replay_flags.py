@@ -21,11 +21,14 @@ _RESERVED_FIELDS = {
 
 def _text_file(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
     try:
-        return None if path is None else Path(path).read_text(encoding="utf-8-sig").removesuffix("\n")
+        text = None if path is None else Path(path).read_text(encoding="utf-8-sig").rstrip()
     except OSError as error:
         raise click.BadParameter(f"cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise click.BadParameter(f"{path} is not UTF-8.") from None
+    if text == "":
+        raise click.BadParameter(f"{path} is empty.")
+    return text
 
 
 def _tools_file(context: click.Context, option: click.Parameter, path: str | None) -> list[Any] | None:
@@ -40,6 +43,8 @@ def _tools_file(context: click.Context, option: click.Parameter, path: str | Non
     tools = value.get("tools") if isinstance(value, dict) else value
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise click.BadParameter(f"{path} should hold a JSON array of tools, as a request does.")
+    if bare := next((tool["name"] for tool in tools if "name" in tool and "type" not in tool), None):
+        raise click.BadParameter(f'{path}: the tool {bare!r} has no type. Add "type": "function".')
     if mask_fields(text.encode()) != text.encode():
         raise click.BadParameter(f"{path} holds a credential, which would be stored with the run.")
     return tools

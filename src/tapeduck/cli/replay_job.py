@@ -92,9 +92,8 @@ def perform(
     if report.models or form != "terminal":
         print_report(report, form)
     if halt:
-        raise type(halt)(
-            f"{halt} Then {resume}" if halt.exit_status == 1 else f"{halt} With a higher one, {resume}"
-        )
+        remedy = "Once that is put right" if halt.exit_status == 1 else "With a higher one"
+        raise type(halt)(f"{halt} {remedy}, {resume}")
     exit_by_gate(report)
     _require_answers(report)
 
