@@ -9,6 +9,8 @@ from typing import Any
 from tapeduck.store.wire.jsontext import as_count, as_objects
 from tapeduck.store.wire.reply import Reply
 
+_LARGEST_COMPONENT = 1e6
+
 
 def lowest_cosine(old: Reply, new: Reply) -> float:
     """Raises ValueError, with the reason, unless both hold as many vectors of the same length."""
@@ -26,13 +28,22 @@ def _vectors(reply: Reply) -> list[list[float]]:
 def _vector(value: Any) -> list[float]:
     try:
         if isinstance(value, str):
-            value = [number for (number,) in struct.iter_unpack("<f", base64.b64decode(value))]
+            value = _unpacked(base64.b64decode(value))
         numbers = list(map(float, value))
     except (ValueError, TypeError, OverflowError, struct.error):
-        raise ValueError("a vector is neither numbers nor base64 float32") from None
+        raise ValueError("a vector is neither numbers nor base64") from None
     if not all(map(math.isfinite, numbers)):
         raise ValueError("a vector holds NaN or infinity")
     return numbers
+
+
+def _unpacked(data: bytes) -> list[float]:
+    """Perplexity packs int8 without saying so. Read as float32, that gives NaN and huge values."""
+    if len(data) % 4 == 0:
+        floats = list(struct.unpack(f"<{len(data) // 4}f", data))
+        if all(abs(number) < _LARGEST_COMPONENT for number in floats):
+            return floats
+    return list(struct.unpack(f"{len(data)}b", data))
 
 
 def _cosine(old: list[float], new: list[float]) -> float:

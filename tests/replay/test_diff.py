@@ -222,6 +222,9 @@ def test_embeddings_compare_by_cosine_in_either_encoding():
     assert compare_embeddings(old, embedded([3, 4])).verdict == "same"
     assert compare_embeddings(old, embedded([0.8, 0.6])).reasons == ("cosine 0.9600",)
     assert compare_embeddings(old, embedded([1, 2, 3])).reasons == ("dimensions 2 → 3",)
+    small = [-10, 3, 25, -1, 7, -40, 0, -9]
+    packed = embedded(base64.b64encode(struct.pack("8b", *small)).decode())
+    assert compare_embeddings(packed, embedded(small)).verdict == "same"
 
 
 def test_text_without_spaces_diffs_by_character():
