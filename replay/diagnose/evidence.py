@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from tapeduck.replay.diagnose.align import Change, Gap
 from tapeduck.replay.diagnose.node import STRAY, Node
-from tapeduck.replay.diagnose.prompt import ASSISTANT, Prompt
+from tapeduck.replay.diagnose.prompt import ASSISTANT, Prompt, heft
+from tapeduck.store.records import Message
 from tapeduck.store.wire.messages import REPLY, USER
 
 ENOUGH = 0.5
@@ -29,7 +30,7 @@ def weigh(node: Node, change: Change, prompt: Prompt, homes: Mapping[str, int], 
         if place < node.branch.preamble:
             tools += _EXAMPLE_WEIGHT
         elif key[0] in (USER, REPLY):
-            spoken += _worth(prompt.messages[index].chars, homes.get(key))
+            spoken += _worth(prompt.messages[index], homes.get(key))
         else:
             tools += _TOOL_WEIGHT
     against = sum(_doubt(gap, node, change, prompt, homes) for gap in change.gaps)
@@ -40,9 +41,10 @@ def weigh(node: Node, change: Change, prompt: Prompt, homes: Mapping[str, int], 
     return weight - (ENOUGH if has_child else 0)
 
 
-def _worth(chars: int, homes: int | None) -> float:
+def _worth(message: Message, homes: int | None) -> float:
     if homes is None:
         return 0.5
+    chars = heft(message)
     if homes > 1:
         return 0.4 if chars >= TELLING_CHARS else 0.2
     return 1.0 if chars >= TELLING_CHARS else 0.6

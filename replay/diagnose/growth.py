@@ -10,6 +10,7 @@ from tapeduck.replay.diagnose.checks.losses import is_summarised
 from tapeduck.replay.diagnose.checks.scene import Scene
 from tapeduck.replay.diagnose.node import STRAY, Branch, Node
 from tapeduck.replay.diagnose.prompt import ASSISTANT, CHARS_PER_TOKEN, Keys, reply_forms
+from tapeduck.replay.diagnose.summaries import PROMPT_SIZES
 from tapeduck.store.records import Call
 from tapeduck.store.wire.messages import SYSTEM, USER
 
@@ -83,6 +84,9 @@ def _branch(scene: Scene, call: Call, said: Keys, faults: dict[str, int]) -> Bra
     first = call.messages[0] if call.messages else None
     system = first if first and first.hash[0] == SYSTEM and first.chars else None
     counts = (parent.input_tokens if parent else None, call.input_tokens)
+    sizes = old.prompt_sizes
+    if scene.setup.system != old.setup.system and scene.setup.system and old.setup.system:
+        sizes = (*(sizes[1 - PROMPT_SIZES :] or [old.setup.system_chars]), scene.setup.system_chars)
     return replace(
         old,
         conversation=call.conversation_id,
@@ -97,6 +101,7 @@ def _branch(scene: Scene, call: Call, said: Keys, faults: dict[str, int]) -> Bra
         has_cached=old.has_cached or bool(call.cached_tokens),
         state=old.state if scene.state is None else scene.state,
         faults=faults,
+        prompt_sizes=sizes,
     )
 
 

@@ -46,6 +46,13 @@ class Link(Struct, frozen=True, kw_only=True, gc=False):
     borrowed: Node | None = None
     """The previous response, where that is in another conversation."""
 
+    def is_same_agent(self, sibling: Node, setup: Setup) -> bool:
+        """Whether a sibling and the request come from one job, so that neither is the other's side call."""
+        other = sibling.branch.setup
+        return other.is_like(setup) or (
+            self.parent is not None and all(map(self.parent.branch.is_usual, (other, setup)))
+        )
+
 
 class Linker:
     def __init__(self, index: Index) -> None:

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from tapeduck.replay.diagnose.prompt import KEY_LENGTH, Keys, Prompt
+from tapeduck.replay.diagnose.summaries import is_varying
 
 STRAY = -1
 """The place of a message that was sent, but is no part of what was said on its branch."""
 
 _PROMPT_DRIFT = 0.05
+_VARYING_REACH = 2
 
 
 class Setup(Struct, frozen=True, array_like=True, gc=False):
@@ -67,6 +69,20 @@ class Branch(Struct, frozen=True, array_like=True, gc=False):
     state: dict[str, str] = {}
     faults: dict[str, int] = {}
     """What has been reported, and at which question it was last seen."""
+    prompt_sizes: tuple[int, ...] = ()
+    """The lengths of the last few system prompts. Empty while there has been only one."""
+
+    @property
+    def has_varying_prompt(self) -> bool:
+        """As where retrieved context goes into the system prompt. A clock hardly changes its length."""
+        return is_varying(self.prompt_sizes)
+
+    def is_usual(self, setup: Setup) -> bool:
+        """Whether this may be the branch's own varying prompt, as opposed to another job's."""
+        if not (self.has_varying_prompt and setup.system and setup.has_options_of(self.setup)):
+            return False
+        sizes = self.prompt_sizes
+        return min(sizes) / _VARYING_REACH <= setup.system_chars <= max(sizes) * _VARYING_REACH
 
 
 class Node(Struct, frozen=True, kw_only=True, gc=False):

@@ -11,8 +11,8 @@ from tapeduck.replay.diagnose.evidence import TELLING_CHARS
 from tapeduck.replay.diagnose.index import Index
 from tapeduck.replay.diagnose.linker import Link
 from tapeduck.replay.diagnose.marks import example_mark, message_mark
-from tapeduck.replay.diagnose.node import Node
-from tapeduck.replay.diagnose.prompt import ASSISTANT, Keys, Prompt
+from tapeduck.replay.diagnose.node import Node, Setup
+from tapeduck.replay.diagnose.prompt import ASSISTANT, Keys, Prompt, heft
 from tapeduck.store.wire.messages import RESULT, USER
 
 _SOURCES = 6
@@ -49,7 +49,7 @@ def _copies(prompt: Prompt, link: Link, new: list[int]) -> list[int]:
     held = Counter(
         link.change.before if prompt.is_chained else [k for i, k in enumerate(keys) if i not in fresh]
     )
-    copies = []
+    copies: list[int] = []
     for at in new:
         key = keys[at]
         is_open = at >= max(prompt.closed, end.at) and key[0] not in ASSISTANT
@@ -59,12 +59,23 @@ def _copies(prompt: Prompt, link: Link, new: list[int]) -> list[int]:
             is_copy = any(keys[i] == key and prompt.messages[i].answers == answers for i in around)
         elif is_open:
             is_copy = at > 0 and keys[at - 1] == key and at - 1 in fresh
+        elif key[0] in ASSISTANT and _answers_anew(keys, link, at, fresh, copies):
+            is_copy = False
         else:
             # A user may say it again in a turn that was not recorded, but then its reply is new too.
             has_new_reply = at + 1 in fresh and keys[at + 1][0] in ASSISTANT and not held[keys[at + 1]]
             is_copy = bool(held[key]) and not has_new_reply
         copies += [at] if is_copy else []
     return copies
+
+
+def _answers_anew(keys: Keys, link: Link, at: int, fresh: Container[int], copies: list[int]) -> bool:
+    """Whether an old reply is the answer to something new, as an app's apology for each failure is."""
+    if at == 0 or keys[at - 1][0] in ASSISTANT or keys[at + 1 : at + 2] == (keys[at],):
+        return False
+    if at - 1 in fresh:
+        return at - 1 not in copies[-1:]
+    return link.parent is not None and link.parent.is_vague and at == link.change.gaps[-1].at
 
 
 def _look_up(prompt: Prompt, link: Link, index: Index, at: int) -> Origin | None:
@@ -90,12 +101,21 @@ def _look_up(prompt: Prompt, link: Link, index: Index, at: int) -> Origin | None
         return Origin("foreign", source, is_weak=not (is_one or _is_telling(prompt, at - 1)))
     if link.parent is None:
         return Origin("stock", source)  # a lone message at the start may be a greeting
+    if key[0] != USER and _is_helper(source, prompt):
+        return Origin("stock", source)
     gap = next(gap for gap in link.change.gaps if at in gap.new)
     if not gap.lost and gap.lead > 0 and gap is not link.change.gaps[-1]:
         # Nothing but a fault puts a message into the middle.
         return Origin("foreign", source, is_weak=key[0] == USER and not _is_telling(prompt, at))
     is_foreign = is_one and _is_telling(prompt, at) and not _may_be_own(prompt, link.change, gap, at)
     return Origin("foreign" if is_foreign else "stock", source)
+
+
+def _is_helper(source: Node, prompt: Prompt) -> bool:
+    """Whether it looks like a side call that nothing marks, such as the one that wrote a summary."""
+    branch = source.branch
+    is_alone = source.parent is None and branch.inferred and branch.user in (None, prompt.call.user_id)
+    return is_alone and not branch.setup.is_like(Setup.of(prompt))
 
 
 def _may_be_own(prompt: Prompt, change: Change, gap: Gap, at: int) -> bool:
@@ -120,4 +140,4 @@ def _has_said(node: Node, key: str) -> bool:
 
 
 def _is_telling(prompt: Prompt, at: int) -> bool:
-    return prompt.messages[at].chars >= TELLING_CHARS
+    return heft(prompt.messages[at]) >= TELLING_CHARS

@@ -3,6 +3,7 @@
 A key is the start of a message's hash, so its first digit is the message's voice.
 """
 
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -36,6 +37,8 @@ VOICE_NAMES = {
     UNKNOWN: "unknown role",
 }
 
+_WIDE = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]")
+_SHORT_CHARS = 40
 _REPLY_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
@@ -159,6 +162,12 @@ def reply_forms(call: Call) -> tuple[Keys, ...]:
     if call.endpoint == "chat" and len(call.tool_calls) > 1 and call.tier == "full":
         forms.append(tuple(reply_hash(None, [made])[:KEY_LENGTH] for made in call.tool_calls))
     return tuple(forms)
+
+
+def heft(message: Message) -> int:
+    """The length to judge a short message by. A Chinese, Japanese or Korean sign is worth 2.5 letters."""
+    wide = len(_WIDE.findall(message.text or "", 0, _SHORT_CHARS))
+    return message.chars + wide * 3 // 2
 
 
 def json_object(column: str | None) -> dict[str, Any]:

@@ -140,7 +140,8 @@ class Tracker:
         if prompt.revision is None:
             return None
         for node in self._index.latest(link.conversation, 4):
-            if node.turn and node.ended <= prompt.started and node.branch.setup.has_prompt_of(setup):
+            has_ended = node.turn and node.ended <= prompt.started
+            if has_ended and (node.branch.setup.has_prompt_of(setup) or node.branch.is_usual(setup)):
                 return node
         return None
 
@@ -155,7 +156,7 @@ class Tracker:
         askers = [self._index.node(n) for n in self._index.marked(message_mark(prompt.keys[-1]), 4)]
         # Nobody goes on from a request for a title, while people do from a question.
         ends = [node for node in askers if not self._index.children(node.branch.conversation, node, 1)]
-        return len({node.branch.conversation for node in ends}) >= 2
+        return len({(node.branch.conversation, node.parent) for node in ends}) >= 2
 
     def _remember(self, scene: Scene, node: Node) -> None:
         index, parent = self._index, scene.link.parent
@@ -226,7 +227,7 @@ def _rival(prompt: Prompt, link: Link, setup: Setup) -> Node | None:
     for node in link.siblings:
         overlaps = node.started < prompt.ended and prompt.started < node.ended
         is_other = node.sent[-1:] != prompt.keys[-1:]
-        if overlaps and is_other and node.is_ok and node.branch.setup.is_like(setup):
+        if overlaps and is_other and node.is_ok and link.is_same_agent(node, setup):
             return node
     return None
 

@@ -6,12 +6,14 @@ Pure. `Tree.cells` gives what a picture of messages against turns needs.
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal
 
 from tapeduck.replay.diagnose.align import shared_blocks
 from tapeduck.replay.diagnose.findings import Finding
 from tapeduck.replay.diagnose.node import Setup
 from tapeduck.replay.diagnose.prompt import read_prompt, read_window
+from tapeduck.replay.diagnose.summaries import PROMPT_SIZES, has_gained_a_summary
 from tapeduck.store.records import Call, Message, ToolCall
 from tapeduck.store.wire.messages import (
     REPLY,
@@ -25,8 +27,6 @@ from tapeduck.store.wire.messages import (
 
 Relation = Literal["opening", "next", "retry", "regeneration", "branch", "side"]
 Cell = Literal["sent", "foreign", "reply", "dropped", "summarised"]
-
-_SUMMARY_CHARS = 20
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class _Builder:
             reply=self._reply(call),
             added=added,
             lost=lost,
-            summary=() if has_leak or call.purpose else self._stand_ins(call, sent, added, lost),
+            summary=() if has_leak or call.purpose else self._stand_ins(call, parent, sent, added, lost),
             findings=findings,
         )
         self._by_call[call.call_id] = len(self.turns)
@@ -221,21 +221,38 @@ class _Builder:
         return "retry" if siblings else "next"
 
     def _stand_ins(
-        self, call: Call, sent: tuple[int, ...], added: tuple[int, ...], lost: tuple[int, ...]
+        self,
+        call: Call,
+        parent: int | None,
+        sent: tuple[int, ...],
+        added: tuple[int, ...],
+        lost: tuple[int, ...],
     ) -> tuple[int, ...]:
         """A summary is new, stands before the kept turns, and takes the place of several messages."""
-        gone = [self.lines[n] for n in lost]
-        turns_lost = sum(line.hash[0] != SYSTEM for line in gone)
-        if turns_lost < 2:
+        turns_lost = sum(self.lines[n].hash[0] != SYSTEM for n in lost)
+        if parent is None or turns_lost < 2:
             return ()
         kept = [at for at, n in enumerate(sent) if n not in added and self.lines[n].hash[0] != SYSTEM]
         stop = kept[min(2, len(kept) - 1)] if kept else len(sent) - 1
         new = [n for n in sent[:stop] if n in added and self.lines[n].turn == len(self.turns)]
         spoken = [n for n in new if self.lines[n].hash[0] in (USER, REPLY)]
         prompts = [n for n in new if self.lines[n].hash[0] == SYSTEM]
-        growth = sum(self.lines[n].chars for n in prompts) - sum(x.chars for x in gone if x.hash[0] == SYSTEM)
         is_declared = read_window(call.window_config).summarises or "summary_call_id" in (call.assembly or "")
-        return (*(prompts if is_declared or growth > _SUMMARY_CHARS else ()), *spoken[: turns_lost - 1])
+        is_in_prompt = bool(prompts) and (is_declared or self._has_grown_by_a_summary(parent, sent))
+        return (*(prompts if is_in_prompt else ()), *spoken[: turns_lost - 1])
+
+    def _has_grown_by_a_summary(self, parent: int, sent: tuple[int, ...]) -> bool:
+        recent = [self.turns[parent]]
+        while recent[0].parent is not None and len(recent) < PROMPT_SIZES:
+            recent.insert(0, self.turns[recent[0].parent])
+        before = [prompt for prompt, _ in groupby(self._system(turn.sent) for turn in recent)]
+        sizes = [sum(line.chars for line in prompt) for prompt in before]
+        now = self._system(sent)
+        size = sum(line.chars for line in now)
+        return len(now) > len(before[-1]) or has_gained_a_summary(sizes, size, (line.text for line in now))
+
+    def _system(self, sent: tuple[int, ...]) -> list[Line]:
+        return [self.lines[n] for n in sent if self.lines[n].hash[0] == SYSTEM]
 
 
 def _has_instructions(call: Call) -> bool:

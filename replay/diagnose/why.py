@@ -16,6 +16,7 @@ Cause = Literal["window", "code_change", "bug", "branch", "unknown"]
 
 _LOSSES = ("history_clipped", "message_dropped", "system_prompt_dropped", "history_rewritten", "tool_pairing")
 _FORKS = ("lost_update", "stale_history", "history_clipped")
+_UNEXPLAINED_FORK = " An edit or a regeneration does that, and so does a turn that was not stored or loaded."
 
 
 @dataclass(frozen=True)
@@ -176,12 +177,26 @@ def _elsewhere(tree: Tree, path: Sequence[int], offsets: dict[int, int], last: S
         return _at(turns[-1], "never_sent", f"Never sent. {where}, so look at the app's input and storage.")
     own = {tree.turns[at].call.call_id for at in tree.path(tree.turns.index(home))}
     fork = next((turn for turn in turns if turn.call.call_id not in own), turns[-1])
-    races = [f for t in turns for f in t.findings if f.related_call_id in own and f.kind in _FORKS]
-    finding = min(races, key=lambda f: f.severity == "info", default=None)
+    finding = _fork_finding(tree, turns, fork, home, own)
     said = (
         f"Dropped at {_name(fork)}: it was said at {_name(home)}, "
         "on a branch that this one does not continue."
     )
     cause: Cause = "bug" if finding and finding.severity != "info" else "branch"
-    said += f" {finding.kind}: {finding.detail}" if finding else " An edit or a regeneration does that."
+    said += f" {finding.kind}: {finding.detail}" if finding else _UNEXPLAINED_FORK
     return replace(_at(fork, "dropped", said), cause=cause, finding=finding)
+
+
+def _fork_finding(tree: Tree, turns: Sequence[Turn], fork: Turn, home: Turn, own: set[str]) -> Finding | None:
+    """What explains that `turns` leave the branch of `home` at `fork`. `own` are the calls up to `home`."""
+    after = {home.call.call_id}
+    for turn in tree.turns:
+        after |= {turn.call.call_id} if turn.call.parent_call_id in after else set()
+    branch = own | after
+    found = [f for turn in turns for f in turn.findings if f.related_call_id in branch and f.kind in _FORKS]
+    # A history that is left out on every turn is reported only at the first of them.
+    siblings = [turn for turn in tree.turns if turn.parent == fork.parent and turn.relation != "side"]
+    calls = {turn.call.call_id for turn in siblings}
+    earlier = [f for turn in siblings for f in turn.findings if f.kind in _FORKS and f.kind != "lost_update"]
+    found = found or [f for f in earlier if f.related_call_id in calls]
+    return min(found, key=lambda finding: finding.severity == "info", default=None)

@@ -73,7 +73,11 @@ def fresh_faults(
         ranks = range(SEVERITIES.index(fault.severity) + 1)
         is_old = any(f"{fault.kind} {rank} {fault.subject}" in known for rank in ranks)
         if fault.kind != "state_changed":
-            is_old |= any(question - known.get(f"{fault.kind} {rank}", -2) <= 1 for rank in ranks)
+            names = [f"{fault.kind} {rank}" for rank in ranks]
+            running = [name for name in names if question - known.get(name, -2) <= 1]
+            is_old |= bool(running)
+            # A turn on which the bug looks harmless does not end its run.
+            seen |= {} if fault.is_symptom else dict.fromkeys(running, question)
         is_explained = fault.is_symptom and (
             has_cause or (fault.severity == "info" and bool(fresh or causes))
         )
@@ -105,7 +109,15 @@ def _doubt(scene: Scene) -> str | None:
         return None
     setup, old = scene.setup, parent.branch.setup
     has_own_prompt = bool(setup.system and old.system) and not setup.has_prompt_of(old)
-    is_bare_job = not setup.system and bool(old.system) and not setup.has_options_of(old)
+    has_own_prompt = has_own_prompt and not parent.branch.is_usual(setup)
+    is_bare = not setup.system and bool(old.system)
+    is_bare_job = is_bare and (not setup.has_options_of(old) or _looks_back(scene))
     if (has_own_prompt or is_bare_job or scene.is_routine) and not scene.prompt.is_chained:
         return "But it looks like a side call, such as for a title. X-Tapeduck-Purpose marks those."
     return None
+
+
+def _looks_back(scene: Scene) -> bool:
+    """Whether the conversation already went on from here, as when its older part is being summarised."""
+    asked = scene.prompt.keys[-1:]
+    return any(n.is_ok and n.branch.setup.system and n.sent[-1:] != asked for n in scene.link.siblings)

@@ -9,7 +9,7 @@ from tapeduck.replay.diagnose.checks.scene import Fault, Scene, describe
 from tapeduck.replay.diagnose.findings import SEVERITIES, Severity
 from tapeduck.replay.diagnose.node import STRAY, Node
 from tapeduck.replay.diagnose.origins import MOST_LOOKUPS
-from tapeduck.replay.diagnose.prompt import ASSISTANT, VOICE_NAMES
+from tapeduck.replay.diagnose.prompt import ASSISTANT, VOICE_NAMES, heft
 from tapeduck.store.wire.messages import REPLY, RESULT, TOOL_CALL, USER
 
 _INTERJECTION_CHARS = 12
@@ -18,7 +18,9 @@ _ORDER_CAUSE = "Likely cause: a query with no ORDER BY, or one on a time that ti
 
 def message_duplicated(scene: Scene) -> Iterator[Fault]:
     prompt, link = scene.prompt, scene.link
-    if not (copies := [at for at, origin in scene.origins.items() if origin.kind == "copy"]):
+    leaked = _leaked(scene)
+    copies = [at for at, origin in scene.origins.items() if origin.kind == "copy" and at not in leaked]
+    if not copies:
         return
     at = min(copies)
     key = prompt.keys[at]
@@ -28,7 +30,7 @@ def message_duplicated(scene: Scene) -> Iterator[Fault]:
     )
     tried = next((node for node in link.siblings if node.sent[-1:] == (key,)), None)
     is_interjection = (
-        key[0] == USER and at >= prompt.closed and prompt.messages[at].chars <= _INTERJECTION_CHARS
+        key[0] == USER and at >= prompt.closed and heft(prompt.messages[at]) <= _INTERJECTION_CHARS
     )
     if is_interjection and not tried:
         yield Fault("message_duplicated", "info", f"{what}. It is short, so the user may have said it twice.")
@@ -39,6 +41,12 @@ def message_duplicated(scene: Scene) -> Iterator[Fault]:
     elif prompt.is_chained:
         cause = "the history is sent although the provider already holds it"
     yield Fault("message_duplicated", "error", f"{what}. Likely cause: {cause}.", tried, key)
+
+
+def _leaked(scene: Scene) -> set[int]:
+    """A stranger's turns bring the greetings and tool calls that both conversations have."""
+    foreign = {at for at, origin in scene.origins.items() if origin.kind == "foreign" and not origin.is_weak}
+    return {at for gap in scene.link.change.gaps if not foreign.isdisjoint(gap.new) for at in gap.new}
 
 
 def system_prompt_duplicated(scene: Scene) -> Iterator[Fault]:

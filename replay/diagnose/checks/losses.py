@@ -9,13 +9,16 @@ from tapeduck.replay.diagnose.checks.shape import pairing_errors
 from tapeduck.replay.diagnose.findings import Severity
 from tapeduck.replay.diagnose.node import Node
 from tapeduck.replay.diagnose.prompt import ASSISTANT, CHARS_PER_TOKEN, Keys
-from tapeduck.store.wire.messages import REPLY, RESULT, TOOL_CALL, USER
+from tapeduck.replay.diagnose.summaries import has_gained_a_summary
+from tapeduck.store.wire.messages import REPLY, RESULT, SYSTEM, TOOL_CALL, USER
 
 _PINNED = 2
 """A window may keep this many opening messages, and cut after them."""
+_MOST_PINNED = 6
+"""Some keep more, but such a cut looks just like a dropped message."""
+_AWAY_MS = 60 * 60 * 1000
 _TOKEN_SLACK = 0.7
 """Apps count tokens in their own way, so a budget counts as reached from this share."""
-_SUMMARY_CHARS = 20
 _CLIP_CAUSE = "Likely cause: a LIMIT or a slice on the history."
 
 
@@ -34,6 +37,9 @@ def system_prompt_dropped(scene: Scene) -> Iterator[Fault]:
         else "it is added only on the first turn, or is trimmed with the oldest messages"
     )
     detail = f"The system prompt that the call before had is gone. Likely cause: {cause}."
+    if is_only_rest and parent.branch.has_varying_prompt:
+        yield Fault("system_prompt_dropped", "info", f"{detail} But it may be context meant for one turn.")
+        return
     yield Fault("system_prompt_dropped", "error", detail)
 
 
@@ -73,10 +79,14 @@ def is_summarised(scene: Scene, gap: Gap) -> bool:
         return True
     if not set(prompt.system) - set(old.system):
         return False
-    has_grown = (
-        len(prompt.system) > len(old.system) or prompt.system_chars > old.system_chars + _SUMMARY_CHARS
-    )
-    return has_grown or prompt.window.summarises or parent.branch.is_summarised
+    return _has_room_for_a_summary(scene, parent) or prompt.window.summarises or parent.branch.is_summarised
+
+
+def _has_room_for_a_summary(scene: Scene, parent: Node) -> bool:
+    prompt, old = scene.prompt, parent.branch.setup
+    sizes = parent.branch.prompt_sizes if parent.branch.has_varying_prompt else [old.system_chars]
+    texts = (message.text for message in prompt.call.messages if message.hash[0] == SYSTEM)
+    return len(prompt.system) > len(old.system) or has_gained_a_summary(sizes, prompt.system_chars, texts)
 
 
 def _unreplaced(scene: Scene, gap: Gap) -> list[int]:
@@ -125,7 +135,29 @@ def _clipped(scene: Scene, parent: Node, lost: list[int]) -> Iterator[Fault]:
             "info",
             f"{what}. They were there from the first call: perhaps a greeting or examples.",
         )
+    elif severity != "info" and _may_be_recalled(scene, parent):
+        severity, detail = (
+            "info",
+            f"{what}, after a pause. It may be a new conversation that recalls this one.",
+        )
     yield Fault("history_clipped", severity, detail)
+
+
+def _may_be_recalled(scene: Scene, parent: Node) -> bool:
+    """Without an id, a new conversation that starts with the end of the last one looks like its next turn."""
+    prompt = scene.prompt
+    is_named = prompt.call.conversation_id is not None and not prompt.call.inferred
+    return not is_named and prompt.started - parent.ended > _AWAY_MS
+
+
+def _may_be_pinned(scene: Scene, parent: Node, gap: Gap, lost: list[int]) -> bool:
+    """Whether a declared window may have kept the opening, and cut after it."""
+    gaps = scene.link.change.gaps
+    if not scene.prompt.window.limits or gap is gaps[-1] or any(g.lost for g in gaps if g.at < gap.at):
+        return False
+    if not _has_limit(scene):
+        return gap.lead <= _PINNED
+    return gap.lead <= _MOST_PINNED and not _breach(scene, parent, lost)
 
 
 def _has_limit(scene: Scene) -> bool:
@@ -173,6 +205,8 @@ def _dropped(scene: Scene, parent: Node, gap: Gap, lost: list[int]) -> Iterator[
         harmless = "It was there from the first call, so it may be an example."
     elif all(is_loose(said, place) for place in lost):
         harmless = "It stood beside another user message, so it may be context meant for one turn."
+    elif _may_be_pinned(scene, parent, gap, lost):
+        harmless = "The declared window may keep the opening messages, and cut after them."
     else:
         cause = "a write that failed or came late, or a filter on the stored messages"
         yield Fault("message_dropped", "error", f"{what}. Likely cause: {cause}.", subject=keys[0])

@@ -13,6 +13,7 @@ _NULL = "null"
 _STATE_DEPTH = 3
 _STATE_KEYS = 200
 _KEY_CHARS = 80
+_FROZEN_TURNS = 2
 _RACE_CAUSE = "Likely cause: two tabs or workers each read the history, and the last to write it won."
 
 
@@ -43,10 +44,22 @@ def stale_history(scene: Scene) -> Iterator[Fault]:
     elif scene.link.parent and not prompt.window.branching:
         for node in siblings:
             is_resent = node.sent[-1:] == prompt.keys[-1:]
-            if node.is_ok and node.branch.setup.is_like(scene.setup) and not is_resent:
+            if node.is_ok and scene.link.is_same_agent(node, scene.setup) and not is_resent:
                 detail = f"The history lacks the finished turn {node.turn}, and branching is false. {cause}"
                 yield Fault("stale_history", "error", detail, node, node.call_id[-12:])
                 return
+    elif scene.link.parent and _questions_passed_over(scene) == _FROZEN_TURNS:
+        detail = (
+            "This is the third question on the same history, which has stopped growing. Either the user "
+            "edits one message again and again, or new turns are not stored, or a LIMIT keeps the oldest."
+        )
+        yield Fault("stale_history", "info", detail, siblings[0])
+
+
+def _questions_passed_over(scene: Scene) -> int:
+    link = scene.link
+    asked = {node.sent[-1:] for node in link.siblings if node.is_ok and link.is_same_agent(node, scene.setup)}
+    return 0 if scene.prompt.keys[-1:] in asked else len(asked)
 
 
 def user_changed(scene: Scene) -> Iterator[Fault]:

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 
 _DOUBTS = {
     "still_right": "The answer is right at the last turn, so there is nothing to find.",
-    "never_right": "The answer is already wrong at the first turn tried, so the history did not spoil it.",
+    "never_right": "The answer is already wrong at the first turn tried, so no later turn spoiled it. "
+    "`tapeduck why` shows whether the fact reached this branch at all.",
     "unstable": "The boundary did not hold when it was repeated: the model's answers vary too much.",
 }
 
