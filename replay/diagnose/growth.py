@@ -84,9 +84,10 @@ def _branch(scene: Scene, call: Call, said: Keys, faults: dict[str, int]) -> Bra
     first = call.messages[0] if call.messages else None
     system = first if first and first.hash[0] == SYSTEM and first.chars else None
     counts = (parent.input_tokens if parent else None, call.input_tokens)
-    sizes = old.prompt_sizes
+    sizes, has_changed_lead = old.prompt_sizes, old.has_changed_lead
     if scene.setup.system != old.setup.system and scene.setup.system and old.setup.system:
         sizes = (*(sizes[1 - PROMPT_SIZES :] or [old.setup.system_chars]), scene.setup.system_chars)
+        has_changed_lead |= scene.setup.system[0] != old.setup.system[0]
     return replace(
         old,
         conversation=call.conversation_id,
@@ -102,6 +103,7 @@ def _branch(scene: Scene, call: Call, said: Keys, faults: dict[str, int]) -> Bra
         state=old.state if scene.state is None else scene.state,
         faults=faults,
         prompt_sizes=sizes,
+        has_changed_lead=has_changed_lead,
     )
 
 

@@ -71,6 +71,8 @@ class Branch(Struct, frozen=True, array_like=True, gc=False):
     """What has been reported, and at which question it was last seen."""
     prompt_sizes: tuple[int, ...] = ()
     """The lengths of the last few system prompts. Empty while there has been only one."""
+    has_changed_lead: bool = False
+    """Whether the first system message has ever changed."""
 
     @property
     def has_varying_prompt(self) -> bool:

@@ -59,7 +59,9 @@ def _copies(prompt: Prompt, link: Link, new: list[int]) -> list[int]:
             is_copy = any(keys[i] == key and prompt.messages[i].answers == answers for i in around)
         elif is_open:
             is_copy = at > 0 and keys[at - 1] == key and at - 1 in fresh
-        elif key[0] in ASSISTANT and _answers_anew(keys, link, at, fresh, copies):
+        elif key[0] in ASSISTANT and (
+            _is_canned(keys, link, at) or _answers_anew(keys, link, at, fresh, copies)
+        ):
             is_copy = False
         else:
             # A user may say it again in a turn that was not recorded, but then its reply is new too.
@@ -69,8 +71,14 @@ def _copies(prompt: Prompt, link: Link, new: list[int]) -> list[int]:
     return copies
 
 
+def _is_canned(keys: Keys, link: Link, at: int) -> bool:
+    """An app may write its own words, such as a greeting, as often as it likes, though not twice in a row."""
+    key = keys[at]
+    return key not in link.change.said and key not in (*keys[max(at - 1, 0) : at], *keys[at + 1 : at + 2])
+
+
 def _answers_anew(keys: Keys, link: Link, at: int, fresh: Container[int], copies: list[int]) -> bool:
-    """Whether an old reply is the answer to something new, as an app's apology for each failure is."""
+    """Whether an old reply is the answer to something new, as in a turn that failed or was not recorded."""
     if at == 0 or keys[at - 1][0] in ASSISTANT or keys[at + 1 : at + 2] == (keys[at],):
         return False
     if at - 1 in fresh:

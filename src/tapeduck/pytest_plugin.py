@@ -47,6 +47,14 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError(f"--tapeduck-upstream: {error}") from None
 
 
+def pytest_itemcollected(item: pytest.Item) -> None:
+    """A marked test that does not ask for the fixture would otherwise call a real model."""
+    names = getattr(item, "fixturenames", None)
+    if names is not None and "playback" not in names and item.get_closest_marker("tapeduck"):
+        # First, since other fixtures may build a client from the environment. A test's cases share the list.
+        vars(item)["fixturenames"] = ["playback", *names]
+
+
 # The older kind of wrapper, since a suite on pytest 7 must be able to load this module too.
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:

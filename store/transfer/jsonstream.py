@@ -18,7 +18,7 @@ PIECE_CHARS = 1 << 20
 _TOKEN = re.compile(r'[{}]|"(?:[^"\\\n]++|\\.)*+(?:(?P<closed>")|\\?)')
 _BETWEEN = re.compile(r"[\s,\[\]\ufeff\x00\x1a\x1e]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_POSITION = re.compile(r": line (\d+) column (\d+) \(char \d+\)")
+_POSITION = re.compile(r"(?: at)?: line (\d+) column (\d+) \(char \d+\)")
 
 
 def objects(text: IO[str]) -> Iterator[Found]:

@@ -96,7 +96,11 @@ class LogReader:
         line = _Line(known, others, at, digest + b"%d" % self._seen[digest])
         if _is_conversation(known, request):
             return self._conversation(line, request)
-        return [self._call(line, request, known.get("response"))]
+        call = self._call(line, request, known.get("response"))
+        if "messages" in request and len(call.messages) > 1 and call.messages[-1].hash in call.reply_hashes:
+            # The app logged its history after it had appended the reply.
+            call = self._call(line, request | {"messages": request["messages"][:-1]}, known["response"])
+        return [call]
 
     def _conversation(self, line: _Line, request: dict[str, Any]) -> list[Call]:
         messages = request["messages"]

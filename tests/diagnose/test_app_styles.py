@@ -6,7 +6,7 @@ import pytest
 
 from tests.diagnose.chats import PROMPT, last
 from tests.diagnose.test_tracing import META, opened, why
-from tests.support.traffic import assistant, system, user
+from tests.support.traffic import assistant, completion, exchange, system, user
 
 LENGTHS = (40, 70, 50, 60, 65, 45, 68, 55, 62, 48)
 HOUR = 3600
@@ -183,3 +183,47 @@ def test_why_names_a_revision_that_went_back_several_turns(chats):
     chats.talk("Ann again", 2, history=start, meta=meta)
     trace = why(chats, "Question 3 from Ann,")
     assert (trace.cause, trace.finding.kind) == ("bug", "stale_history")
+
+
+@pytest.mark.parametrize("is_retrieved", [True, False])
+def test_a_lost_prompt_is_seen_though_other_system_messages_stay(chats, meta, is_retrieved):
+    def build(history):
+        note = system(f"Context {len(history) * is_retrieved}, about the customer.")
+        whole = [*history[:-1], note, history[-1]] if is_retrieved else [PROMPT, note, *history[1:]]
+        return whole[len(history) > 6 :]
+
+    chats.talk("Ann", 6, build=build, meta=meta)
+    assert loud(chats) == [(3, "system_prompt_dropped")]
+
+
+def test_a_draft_and_its_correction_may_be_left_out(chats, meta):
+    history = [*chats.talk("Ann", 2, meta=meta), user("List my orders, please.")]
+    chats.send(history, "A list that is not valid", meta=meta)
+    again = [assistant("A list that is not valid"), user("That is not valid. Try again.")]
+    chats.send(history + again, "A list that is valid", meta=meta)
+    chats.talk("Ann again", 2, history=[*history, assistant("A list that is valid")], meta=meta)
+    assert loud(chats) == []
+
+
+def test_a_greeting_on_each_return_is_no_fault(chats, meta):
+    history = chats.talk("Ann", 2, meta=meta)
+    for _ in range(2):
+        history = chats.talk("Ann", 2, history=[*history, assistant("Welcome back!")], meta=meta)
+    assert loud(chats) == []
+
+
+def test_one_wrong_text_in_place_of_every_reply_is_one_fault(chats, meta):
+    history = chats.talk("Ann", 3, meta=meta)
+    for _ in range(3):
+        history = chats.talk("Ann", 1, history=[*history[:-1], assistant("[object Object]")], meta=meta)
+    assert loud(chats) == [(3, "history_rewritten")]
+
+
+def test_the_text_of_a_json_reply_may_stand_for_it(chats):
+    history = [PROMPT]
+    for number in range(3):
+        history.append(user(f"Question {number}"))
+        request = {"model": "gpt-4o", "messages": history, "response_format": {"type": "json_object"}}
+        chats.exchanges.append(exchange(request, completion(f'{{"answer": "Answer {number}"}}'), meta=META))
+        history.append(assistant(f"Answer {number}"))
+    assert loud(chats) == []

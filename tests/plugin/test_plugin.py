@@ -50,6 +50,27 @@ async def test_async(playback):
     assert "4 passed" in run_pytest("-n", "2")
 
 
+def test_the_marker_alone_keeps_a_test_offline(run_pytest):
+    export_calls(Path("hi.jsonl"), "jsonl", calls(said("Hi")))
+    write_tests("""
+import os
+
+@pytest.fixture
+def base_url():
+    return os.environ["OPENAI_BASE_URL"]
+
+@pytest.mark.tapeduck("hi.jsonl")
+@pytest.mark.parametrize("again", range(2))
+def test_marked(base_url, again):
+    assert base_url.startswith("http://127.0.0.1:") and ask("Hi") == "Hello."
+
+@pytest.mark.parametrize("_", [pytest.param(1, marks=pytest.mark.tapeduck("hi.jsonl")), 2])
+def test_only_one_is_marked(_):
+    assert ("OPENAI_API_BASE" in os.environ) == (_ == 1)
+""")
+    assert "4 passed" in run_pytest()
+
+
 def test_a_miss_fails_the_test_with_its_diff_even_if_the_app_swallowed_it(run_pytest):
     export_calls(Path("hi.jsonl"), "jsonl", calls(said("Hi")))
     write_tests("""

@@ -286,3 +286,11 @@ def test_imports_that_run_at_once_add_each_call_once(archive):
     running = [subprocess.Popen([*TAPEDUCK, "import", "log.jsonl"]) for _ in range(2)]
     assert [process.wait() for process in running] == [0, 0]
     assert archive.query("SELECT count(*), count(DISTINCT call_id) FROM calls").rows == [(3000, 3000)]
+
+
+@pytest.mark.parametrize("response", ["Hello.", completion("Hello.")])
+def test_a_reply_that_was_appended_before_logging_is_no_part_of_the_request(response):
+    [late] = read(log_line(messages=[user("Hi"), assistant("Hello.")], response=response))
+    assert (json.loads(late.request)["messages"], late.reply_text) == ([user("Hi")], "Hello.")
+    [prefilled] = read(log_line(messages=[user("Hi"), assistant("Well,")], response=response))
+    assert len(prefilled.messages) == 2

@@ -109,7 +109,9 @@ def _doubt(scene: Scene) -> str | None:
         return None
     setup, old = scene.setup, parent.branch.setup
     has_own_prompt = bool(setup.system and old.system) and not setup.has_prompt_of(old)
-    has_own_prompt = has_own_prompt and not parent.branch.is_usual(setup)
+    has_own_prompt = has_own_prompt and not (
+        parent.branch.is_usual(setup) or losses.lacks_steady_prompt(scene)
+    )
     is_bare = not setup.system and bool(old.system)
     is_bare_job = is_bare and (not setup.has_options_of(old) or _looks_back(scene))
     if (has_own_prompt or is_bare_job or scene.is_routine) and not scene.prompt.is_chained:

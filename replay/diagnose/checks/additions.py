@@ -227,8 +227,13 @@ def _rewrite(scene: Scene, parent: Node, gap: Gap, at: int) -> Fault | None:
         is_unclear = replaced[0] < parent.branch.preamble or prompt.call.redacted
         # Without the text, a tool call that is sent back less its remark looks like a changed one.
         is_unclear |= is_end and keys[at][0] == TOOL_CALL and prompt.messages[at].raw is None
+        # An app that asks for JSON often keeps only the text in it.
+        text = prompt.messages[at].text or "{"
+        is_unclear |= is_end and parent.branch.setup.has_format and not text.lstrip().startswith(("{", "["))
         return Fault("history_rewritten", "info" if is_unclear else "warning", detail, subject=keys[at])
-    if keys[at][0] == REPLY and any(voice in ASSISTANT for voice in neighbours):
+    # Between the last reply and a new question, it may be a greeting or context from the app.
+    is_aside = is_end and not gap.lost and neighbours == [REPLY, USER]
+    if keys[at][0] == REPLY and any(voice in ASSISTANT for voice in neighbours) and not is_aside:
         detail = f"{where} stands next to another, and the model never said it. Likely cause: a wrong role."
         return Fault("role_sequence", "warning", detail, subject=keys[at])
     if is_end:

@@ -27,7 +27,8 @@ def system_prompt_dropped(scene: Scene) -> Iterator[Fault]:
     if parent is None or not (old := parent.branch.setup.system) or prompt.system[:1] == old[:1]:
         return
     is_only_rest = bool(prompt.system) and old[0] not in prompt.system and set(prompt.system) <= set(old)
-    if prompt.system and not is_only_rest:
+    is_sure = lacks_steady_prompt(scene)
+    if prompt.system and not (is_only_rest or is_sure):
         return
     if prompt.is_chained and not parent.branch.has_instructions:
         return
@@ -37,10 +38,22 @@ def system_prompt_dropped(scene: Scene) -> Iterator[Fault]:
         else "it is added only on the first turn, or is trimmed with the oldest messages"
     )
     detail = f"The system prompt that the call before had is gone. Likely cause: {cause}."
-    if is_only_rest and parent.branch.has_varying_prompt:
+    if is_only_rest and parent.branch.has_varying_prompt and not is_sure:
         yield Fault("system_prompt_dropped", "info", f"{detail} But it may be context meant for one turn.")
         return
     yield Fault("system_prompt_dropped", "error", detail)
+
+
+def lacks_steady_prompt(scene: Scene) -> bool:
+    """Whether the message that led every request is gone, though a summary or context is left."""
+    parent, prompt = scene.link.parent, scene.prompt
+    if parent is None or parent.questions < 2 or parent.branch.has_changed_lead:
+        return False
+    old = parent.branch.setup
+    if not 0 < len(prompt.system) < len(old.system) or old.system[0] in prompt.system:
+        return False
+    has_no_other = set(prompt.system) <= set(old.system) or prompt.call.messages[0].hash[0] != SYSTEM
+    return has_no_other and scene.setup.has_options_of(old)
 
 
 def history_forgotten(scene: Scene) -> Iterator[Fault]:
@@ -192,6 +205,15 @@ def _is_tool_use(said: Keys, place: int) -> bool:
     return voices[0] in (TOOL_CALL, RESULT) or voices == REPLY + TOOL_CALL
 
 
+def _is_scratch_work(scene: Scene, parent: Node, lost: list[int]) -> bool:
+    """Drafts, and the app's answers to them, as in a ReAct loop or a retry of invalid output."""
+    change = scene.link.change
+    voices = "".join(change.said[place][0] for place in lost)
+    return (
+        change.is_echoed and voices == (REPLY + USER) * (len(lost) // 2) and lost[-1] + 1 == len(parent.said)
+    )
+
+
 def _dropped(scene: Scene, parent: Node, gap: Gap, lost: list[int]) -> Iterator[Fault]:
     prompt, said = scene.prompt, scene.link.change.said
     keys = [said[place] for place in lost]
@@ -205,6 +227,8 @@ def _dropped(scene: Scene, parent: Node, gap: Gap, lost: list[int]) -> Iterator[
         harmless = "It was there from the first call, so it may be an example."
     elif all(is_loose(said, place) for place in lost):
         harmless = "It stood beside another user message, so it may be context meant for one turn."
+    elif _is_scratch_work(scene, parent, lost):
+        harmless = "They stood between a question and its last reply, so they may be the app's own steps."
     elif _may_be_pinned(scene, parent, gap, lost):
         harmless = "The declared window may keep the opening messages, and cut after them."
     else:
