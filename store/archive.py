@@ -21,6 +21,7 @@ from tapeduck.store.folder import Folder
 from tapeduck.store.journal.writer import Journal, open_journal
 from tapeduck.store.pricing import Pricing
 from tapeduck.store.privacy.redactor import Redactor
+from tapeduck.store.privacy.rules import needs_redaction
 from tapeduck.store.recorded_settings import with_recorded
 from tapeduck.store.records import Call
 from tapeduck.store.rows import CALL_COLUMNS, PIECE_COLUMNS, SKELETON_COLUMNS, read_call, read_piece
@@ -107,6 +108,8 @@ class Archive:
         with self.connect() as connection:
             if connection.execute(f"SELECT 1 FROM {source} WHERE {column} = ? LIMIT 1", [text]).fetchone():
                 return text
+            if kind == "conversation" and (stored := self.spellings(text)[-1]) != text:
+                text = stored
             if len(text) < MIN_ENDING:
                 return None
             search = f"SELECT DISTINCT {column} FROM {source} WHERE suffix({column}, ?) LIMIT 4"
@@ -132,9 +135,12 @@ class Archive:
             selection = replace(selection, user=stored) if found else selection
         return selection
 
-    def spellings(self, user: str) -> list[str]:
-        """A user's id, and its placeholder if a redaction rule matches it, as one may an e-mail address."""
-        return [user, Redactor(self.settings.privacy, Decoder(), self.folder).text(user)]
+    def spellings(self, name: str) -> list[str]:
+        """An app's id for a user or conversation, and what the redaction rules make of it."""
+        privacy = self.settings.privacy
+        if not needs_redaction(name, privacy):  # then the salt, which this shell may lack, is not needed
+            return [name]
+        return [name, Redactor(privacy, Decoder(), self.folder).text(name)]
 
     def count(self, selection: Selection) -> int:
         sql, values = self.resolve(selection).query()

@@ -3,8 +3,10 @@
 A body in which nothing matches is returned as it came.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from tapeduck.store.wire import sse
@@ -22,11 +24,15 @@ _PROTOCOL_FIELDS = frozenset(
 )
 """They hold no user's words, and a call would stop making sense if a pattern hit them."""
 _USER_OBJECTS = frozenset({"arguments", "metadata", "variables"})
+_USER_UNLESS_LIST = frozenset({"input", "output", "args"})
+"""A list here holds the protocol's items, but an object is a tool's own."""
 _STREAMED_FIELDS = frozenset(
     {"delta", "content", "text", "refusal", "reasoning", "reasoning_content", "thinking", "summary"}
     | {"arguments", "input", "partial_json", "transcript"}
 )
 _LONG_NUMBER = 10**9
+_INLINE_FILE = re.compile(r"data:[\w/+.;=-]{0,100};base64,[\w+/=\r\n-]*+", re.ASCII)
+_JSON_STRING = re.compile(r'"((?:[^"\\]++|\\u[0-9a-fA-F]{4}|\\[^u])*+)("?)')
 
 
 def redact_string(text: str, rule: TextRule) -> str:
@@ -35,10 +41,10 @@ def redact_string(text: str, rule: TextRule) -> str:
         try:
             value = loads(text)
         except NotJSON:
-            return rule(text)
+            return _redact_broken_json(text, rule)
         changed = _walk(value, rule, protocol=False)
         return text if changed is value else dumps(changed).decode()
-    return text if text.startswith("data:") and ";base64," in text[:100] else rule(text)
+    return text if text.startswith("data:") and _INLINE_FILE.fullmatch(text) else rule(text)
 
 
 def redact_body(body: bytes, rule: TextRule) -> bytes:
@@ -53,7 +59,28 @@ def redact_body(body: bytes, rule: TextRule) -> bytes:
 
 
 def _redact_bytes(data: bytes, rule: TextRule) -> bytes:
-    return rule(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+    text = data.decode(errors="surrogateescape")
+    redacted = _redact_broken_json(text, rule) if text.lstrip()[:1] in ("{", "[") else rule(text)
+    return redacted.encode(errors="surrogateescape")
+
+
+def _redact_broken_json(text: str, rule: TextRule) -> str:
+    """JSON that was cut short still hides values behind its escapes."""
+
+    def unescaped(match: re.Match[str]) -> str:
+        if "\\" in match[1]:
+            with suppress(NotJSON):
+                plain = loads(f'"{match[1]}"')
+                if (redacted := rule(plain)) != plain:
+                    return dumps(redacted).decode()[:-1] + match[2]
+        return match[0]
+
+    return rule(_JSON_STRING.sub(unescaped, text))
+
+
+def _is_protocol_value(value: Any) -> bool:
+    """An object under such a name is someone's own, as in a schema. So is a phrase, or an address."""
+    return not isinstance(value, dict) and not (isinstance(value, str) and (" " in value or "@" in value))
 
 
 def _walk(value: Any, rule: TextRule, *, protocol: bool) -> Any:
@@ -69,11 +96,12 @@ def _walk(value: Any, rule: TextRule, *, protocol: bool) -> Any:
     if isinstance(value, dict):
         fields, is_same = {}, True
         for name, old in value.items():
-            if protocol and name in _PROTOCOL_FIELDS:
+            if protocol and name in _PROTOCOL_FIELDS and (name == "usage" or _is_protocol_value(old)):
                 fields[name] = old
                 continue
-            key = name if protocol else rule(name)
-            fields[key] = new = _walk(old, rule, protocol=protocol and name not in _USER_OBJECTS)
+            key = name if protocol and name.isidentifier() else rule(name)
+            is_own = name in _USER_OBJECTS or (name in _USER_UNLESS_LIST and isinstance(old, dict))
+            fields[key] = new = _walk(old, rule, protocol=protocol and not is_own)
             is_same &= new is old and key == name
         return value if is_same else fields
     if type(value) is int and (value >= _LONG_NUMBER or not protocol) and rule(str(value)) != str(value):

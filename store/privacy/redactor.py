@@ -15,7 +15,11 @@ from tapeduck.store.privacy.tiers import metadata_only
 from tapeduck.store.records import Call, Headers, Row
 from tapeduck.store.settings import Privacy
 
-_TEXT_FIELDS = ("error", "conversation_id", "user_id", "window_config", "assembly", "state", "tags")
+_TEXT_FIELDS = (
+    *("error", "conversation_id", "user_id", "code_version", "purpose"),
+    *("window_config", "assembly", "state", "tags"),
+)
+_WIRE_HEADERS = ("content-type", "content-length", "content-encoding", "x-stainless-")
 _CACHED_LENGTH = 16 << 10
 
 
@@ -76,7 +80,7 @@ class Redactor:
 
     def _headers(self, headers: Headers) -> Headers:
         return tuple(
-            (name, value if name.lower().startswith(("content-", "x-stainless-")) else self._quoted(value))
+            (name, value if name.lower().startswith(_WIRE_HEADERS) else self._quoted(value))
             for name, value in headers
         )
 

@@ -8,6 +8,7 @@ import hmac
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from tapeduck.store.settings import Privacy
 
@@ -32,27 +33,40 @@ def _card_digits(text: str) -> str | None:
     return digits if luhn % 10 == 0 else None
 
 
-_KEY = r"""(?<![A-Za-z0-9])(?:
+# A key starts a word, or follows an escape such as \n or %20. The look-ahead is only for speed.
+_KEY = r"""(?=[Aeghprsx-]) (?: (?<![A-Za-z0-9]) | (?<=\\[nrt]) | (?<=%[0-9A-F]{2}) ) (?:
     (?:sk|xai|pplx|gsk|hf|ek|glpat|github_pat|gh[pousr]|xox[abprs]|[rs]k_(?:live|test))[-_][\w-]{16,}
     | (?:AKIA|ASIA)[A-Z0-9]{16} | AIza[\w-]{35}
     | eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,}
     | -----BEGIN[ A-Z]*PRIVATE\ KEY-----[^-]+(?:-----END[ A-Z]*PRIVATE\ KEY-----)?
 )"""
 _EMAIL = rf"(?<![{_NAME}._%+-])[{_NAME}._%+-]++@(?:[{_NAME}-]++\.)+[A-Za-z]{{2,}}"
-_CARD = r"""(?<!\d)(?<!\d\.)(?=[2-6])(?:
-    \d{13,19} | \d{4}(?:[ .\u00a0-]\d{4}){3} | \d{4}[ .\u00a0-]\d{6}[ .\u00a0-]\d{4,5}
+_EMAIL_IN_URL = r"(?<![\w.+-])(?<!%2B)(?:[\w.+-]|%2B)++%40(?:[\w-]++\.)+[A-Za-z]{2,}"
+_GAP = r"[ .+\u00a0\u2009\u202f\u2010-\u2013-]{1,3}"
+# Three digits after sixteen are a security code, or `more` of a number that has nineteen.
+_CARD = rf"""(?=[2-6])(?<!\d)(?<!\d\.)(?:
+    \d{{13,19}}
+    | \d{{4}}(?:{_GAP}\d{{4}}){{3}} (?=(?P<more>{_GAP}\d{{3}}(?!\d))?)
+    | \d{{4}}{_GAP}\d{{6}}{_GAP}\d{{4,5}}
 )(?!\d)"""
 
 BUILT_IN = {
-    "keys": Rule("key", re.compile(_KEY, re.VERBOSE | re.ASCII)),
-    "emails": Rule("email", re.compile(_EMAIL), str.lower, "@"),
-    "cards": Rule("card", re.compile(_CARD, re.VERBOSE | re.ASCII), _card_digits),
+    "keys": [Rule("key", re.compile(_KEY, re.VERBOSE | re.ASCII))],
+    "emails": [
+        Rule("email", re.compile(_EMAIL), str.lower, "@"),
+        Rule("email", re.compile(_EMAIL_IN_URL, re.ASCII), lambda text: unquote(text).lower(), "%40"),
+    ],
+    "cards": [Rule("card", re.compile(_CARD, re.VERBOSE | re.ASCII), _card_digits)],
 }
 
 
 def rules_of(settings: Privacy) -> list[Rule]:
     own = [Rule(name, re.compile(pattern)) for name, pattern in settings.patterns.items()]
-    return [*(rule for name, rule in BUILT_IN.items() if name in settings.redact), *own]
+    return [*(rule for name, rules in BUILT_IN.items() if name in settings.redact for rule in rules), *own]
+
+
+def needs_redaction(text: str, settings: Privacy) -> bool:
+    return redact_text(text, rules_of(settings), b"") != text
 
 
 def redact_text(text: str, rules: Sequence[Rule], salt: bytes) -> str:
@@ -66,11 +80,19 @@ def redact_text(text: str, rules: Sequence[Rule], salt: bytes) -> str:
 
 
 def _apply(rule: Rule, text: str, salt: bytes) -> str:
-    def placeholder(match: re.Match[str]) -> str:
-        value = rule.identify(match[0])
-        if not value:
-            return match[0]
-        digest = hmac.digest(salt, value.encode(errors="surrogatepass"), "sha256")
-        return f"[{rule.name}:{digest.hex()[:10].translate(_LETTERS)}]"
+    """A match that is no value may overlap one that is, as where a year stands before a card number."""
+    parts: list[str] = []
+    copied = position = 0
+    while position < len(text) and (match := rule.pattern.search(text, position)):
+        position = match.start() + 1
+        for end in (match.end(), *([match.end("more")] if match.groupdict().get("more") else [])):
+            if value := rule.identify(text[match.start() : end]):
+                parts += text[copied : match.start()], _placeholder(rule.name, value, salt)
+                copied = position = end
+                break
+    return "".join(parts) + text[copied:]
 
-    return rule.pattern.sub(placeholder, text)
+
+def _placeholder(name: str, value: str, salt: bytes) -> str:
+    digest = hmac.digest(salt, value.encode(errors="surrogatepass"), "sha256")
+    return f"[{name}:{digest.hex()[:10].translate(_LETTERS)}]"

@@ -32,6 +32,11 @@ def redact(sent):
         (f"{CARD}, 3782-822463-10005 or 5555555555554444 123", "[card], [card] or [card] 123"),
         (f"key={KEY}", "key=[key]"),
         ("Order A-1234", "Order [order]"),
+        (f"Since 2023 {CARD} 123", "Since 2023 [card] 123"),
+        ("4111  1111  1111  1111 or 4111 - 1111 - 1111 - 1111", "[card] or [card]"),
+        ("6205 5000 0000 0000 004", "[card]"),
+        ("See /reset?to=someone%40example.com&x=1", "See /reset?to=[email]&x=1"),
+        (rf"It printed 'key:\n{KEY}'", r"It printed 'key:\n[key]'"),
         ("4111 1111 1111 1112, 0.4111111111111111, risk-assessment-framework-v2, a@b", None),
     ],
 )
@@ -42,6 +47,7 @@ def test_rules(text, left):
 
 
 def test_placeholders_are_consistent_and_depend_on_the_salt():
+    assert redactor.text(EMAIL) == redactor.text(EMAIL.replace("@", "%40"))
     assert redactor.text(CARD) == redactor.text(CARD.replace(" ", ""))
     assert redactor.text(EMAIL) == redactor.text(EMAIL.upper()) != redactor.text("x" + EMAIL)
     assert redactor.text(EMAIL) != Redactor(RULES, Decoder(), None).text(EMAIL)
@@ -101,6 +107,30 @@ def test_no_field_keeps_the_value():
         assert redact(sent).redacted
 
 
+@pytest.mark.parametrize(
+    "sent",
+    [
+        chat([user(f"data:image/png;base64,AAAA is what {EMAIL} sent me")]),
+        chat([user([{"type": "tool_use", "input": {"id": "A-1234", "type": EMAIL, EMAIL: 1}}])]),
+        chat([], params={"tools": [{"parameters": {"properties": {"id": {"description": EMAIL}}}}]}),
+        chat([], meta={"purpose": f"mail {EMAIL}", "code_version": f"built by {EMAIL}"}),
+        exchange({"id": EMAIL, "members": {EMAIL: True}}, {}, path="/v1/users"),
+        exchange(b"to=someone%40example.com", {}, path="/v1/mail"),
+        exchange(rb'{"messages": [{"content": "Hi\nsomeone\u0040example.com, and then it was cu', {}),
+        exchange({}, {}, response_headers=(("Content-Disposition", f'attachment; filename="{EMAIL}"'),)),
+    ],
+)
+def test_no_shape_of_call_hides_a_value(sent):
+    left = redact(sent)
+    assert ("someone" in repr(left), "A-1234" in repr(left), left.redacted) == (False, False, True)
+
+
+def test_ids_and_pictures_are_left_alone():
+    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA/4111111111111111+A=="}}
+    call = Decoder().decode(chat([user([picture]), assistant(None, ("A-1234", "f", {}))], model="A-1234"))
+    assert redactor.redact(call) is call
+
+
 def configured(text):
     Path("config.toml").write_text(text)
     return archive_for(load_config())
@@ -151,3 +181,10 @@ def test_sampling_keeps_whole_conversations(unsampled, tiers):
     rows = archive.query("SELECT tier, count(*) FROM calls GROUP BY conversation_id, tier").rows
     assert ({tier for tier, _ in rows}, {count for _, count in rows}) == (tiers, {3})
     assert 10 < rows.count(("full", 3)) < 30
+
+
+def test_a_conversation_is_found_by_the_id_that_was_redacted(run):
+    archive = configured('[privacy]\nredact = ["emails"]')
+    record(archive, [chat([user("Hi")], meta={"conversation": f"chat/{EMAIL}"})])
+    assert archive.count(Selection(conversation=f"chat/{EMAIL}")) == 1
+    assert "Erased 1 call" in run("forget", "--conversation", f"chat/{EMAIL}", "--yes").stdout
