@@ -15,8 +15,6 @@ from tapeduck.store.folder import Folder
 from tapeduck.store.journal.writer import Notice, notices
 from tapeduck.store.tally import LATENCY_BUCKETS
 
-MAX_HEALTHY_LAG_SECONDS = 60.0
-
 _COUNTERS = {
     "calls": ("tapeduck_calls", "Calls recorded", ["model", "endpoint", "outcome"]),
     "tokens": ("tapeduck_tokens", "Tokens, as providers report them", ["model", "kind"]),
@@ -74,7 +72,7 @@ class Monitor(Collector):
             problems.append("the disk is slow, so records wait in memory")
         if report.error:
             problems.append(f"the archiver fails: {report.error}")
-        elif lag > MAX_HEALTHY_LAG_SECONDS:
+        elif lag > duty.MAX_HEALTHY_LAG_SECONDS:
             problems.append(f"the archiver is {lag:.0f} s behind")
         return {
             "status": "degraded" if problems else "ok",

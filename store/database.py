@@ -6,6 +6,7 @@ inside to leave. Other DuckDB clients know only DuckDB's own lock, so opening is
 
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -113,7 +114,9 @@ def _empty(workshop: Path) -> None:
 
 
 def _limit_memory(connection: DuckDBPyConnection, folder: Folder) -> None:
-    connection.execute("SET temp_directory = ?", [str(folder.run / "spill")])
+    spill = folder.run / "spill"
+    shutil.rmtree(spill, ignore_errors=True)  # what a killed writer left there would escape `forget`
+    connection.execute("SET temp_directory = ?", [str(spill)])
     connection.execute("SET threads = ?", [min(os.cpu_count() or 1, 2)])
 
 

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 10.0
 """How long to wait for an archiver that shows no sign of progress."""
+MAX_HEALTHY_LAG_SECONDS = 60.0
 
 
 class Report(Struct):

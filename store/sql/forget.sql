@@ -41,23 +41,55 @@ SELECT theirs, unnest(reply_hashes) FROM replies;
 CREATE OR REPLACE TEMP TABLE secrets AS
 SELECT hash FROM said WHERE theirs EXCEPT SELECT hash FROM said WHERE NOT theirs;
 
--- A message leaks whole, or quoted inside one that the app made up, such as a system prompt.
-CREATE OR REPLACE TEMP TABLE leaks AS
-WITH quotable AS (
-    SELECT DISTINCT trim(text) AS quote FROM store.piece_texts SEMI JOIN secrets USING (hash)
-    WHERE length(trim(text)) >= 20
+CREATE OR REPLACE TEMP VIEW texts_of_others AS
+SELECT id, hash, role, text, hash IN (SELECT hash FROM said WHERE NOT theirs) AS is_said
+FROM store.piece_texts WHERE id IN (SELECT id FROM sent WHERE NOT theirs);
+
+-- The secrets that are long enough to be recognised inside other text, also as JSON would escape them.
+-- Words that a shared prompt or someone else had first, such as a suggested question, are not theirs.
+CREATE OR REPLACE TEMP TABLE quotes AS
+WITH spoken AS (
+    SELECT trim(text) AS quote, min(first_at) AS said_at FROM (
+        SELECT text, first_at FROM store.piece_texts JOIN sent USING (id)
+        WHERE theirs AND hash IN (FROM secrets)
+        UNION ALL
+        SELECT reply_text, started_at FROM store.all_call_rows
+        WHERE call_id IN (FROM dropped) AND reply_hashes[-1] IN (FROM secrets)
+    )
+    WHERE length(trim(text)) >= 20 GROUP BY ALL
 ),
-suspects AS (
-    SELECT id, hash, text FROM store.piece_texts
-    WHERE id IN (SELECT id FROM sent WHERE NOT theirs)
-        AND hash NOT IN (SELECT hash FROM said WHERE NOT theirs)
+known AS (
+    -- The minute allows for calls that overlap, where a leak may be recorded before its source.
+    SELECT hash, min(CASE WHEN theirs THEN first_at ELSE first_at + INTERVAL 1 MINUTE END) AS known_at
+    FROM sent JOIN store.all_pieces USING (id) WHERE hash NOT IN (FROM secrets) GROUP BY hash
 ),
-leaked AS (
-    SELECT id FROM suspects SEMI JOIN secrets USING (hash)
-    UNION
-    SELECT id FROM suspects JOIN quotable ON contains(text, quote)
+common AS (
+    SELECT quote FROM texts_of_others JOIN known USING (hash)
+    JOIN spoken ON known_at <= said_at AND contains(text, quote)
 )
-SELECT thread, min(first_at) AS since FROM sent SEMI JOIN leaked USING (id) WHERE NOT theirs GROUP BY thread;
+SELECT DISTINCT unnest([quote, (to_json(quote)::VARCHAR)[2:-2]]) AS quote
+FROM spoken ANTI JOIN common USING (quote);
+
+-- A message leaks whole, or quoted in what the app put together: a prompt, a tool's result, its state.
+-- Another user may well type the same short sentence, so there it must also be set off as a quotation.
+CREATE OR REPLACE TEMP TABLE leaks AS
+WITH leaked AS (
+    SELECT id FROM texts_of_others SEMI JOIN secrets USING (hash)
+    UNION
+    SELECT id FROM texts_of_others JOIN quotes ON contains(text, quote)
+    WHERE NOT is_said OR role NOT IN ('user', 'assistant') OR (role = 'user' AND (
+        length(quote) >= 60
+        OR regexp_matches(text[:instr(text, quote) - 1], '[\n:>"''\]*-] *$')
+    ))
+),
+sightings AS (
+    SELECT thread, first_at FROM sent SEMI JOIN leaked USING (id) WHERE NOT theirs
+    UNION ALL
+    SELECT coalesce(conversation_id, call_id), started_at
+    FROM store.all_call_rows JOIN quotes ON contains(concat(state, assembly), quote)
+    WHERE (state IS NOT NULL OR assembly IS NOT NULL) AND call_id NOT IN (FROM dropped)
+)
+SELECT thread, min(first_at) AS since FROM sightings GROUP BY thread;
 
 -- From there on the model may have repeated it, so every later call of that conversation is in doubt.
 CREATE OR REPLACE TEMP TABLE tainted AS

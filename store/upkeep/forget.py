@@ -61,10 +61,11 @@ def forget(archive: Archive, subject: Subject, *, scrub_leaks: bool, wait: float
 
 def _find(connection: DuckDBPyConnection, archive: Archive, subject: Subject) -> Erasure:
     users = [] if subject.user is None else archive.spellings(subject.user)
+    conversations = [] if subject.conversation is None else archive.spellings(subject.conversation)
     connection.execute(
         """CREATE TEMP TABLE named AS
-        SELECT call_id FROM calls WHERE user_id IN ?::VARCHAR[] OR conversation_id = ?""",
-        [users, subject.conversation],
+        SELECT call_id FROM calls WHERE user_id IN ?::VARCHAR[] OR conversation_id IN ?::VARCHAR[]""",
+        [users, conversations],
     )
     connection.execute(schema.script("forget.sql"))
     counts: Any = connection.execute(

@@ -32,13 +32,16 @@ class Status:
     holder: str | None
     """Who else has the file open, and so keeps the tail from moving into the tables."""
     lost_calls: int
+    uncounted_losses: int
+    """How often something was lost without it being known how many calls it held."""
     losses: list[str]
     """The latest causes."""
     tiers: list[TierSize]
 
     @property
     def is_failing(self) -> bool:
-        return bool(self.archiver_error or any(writer.failure for writer in self.writers))
+        is_stuck = (self.lag_seconds or 0) > duty.MAX_HEALTHY_LAG_SECONDS
+        return bool(is_stuck or self.archiver_error or any(writer.failure for writer in self.writers))
 
 
 def read_status(archive: Archive) -> Status:
@@ -73,6 +76,7 @@ def read_status(archive: Archive) -> Status:
         holder=holder,
         lost_calls=sum(count or 0 for count, _ in losses)
         + sum(notice.lost for notice in notices(folder).values()),
+        uncounted_losses=sum(count is None for count, _ in losses),
         losses=[cause for _, cause in losses[-5:]],
         tiers=measure_tiers(archive),
     )

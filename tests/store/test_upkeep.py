@@ -1,14 +1,17 @@
 import json
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import duckdb
 import pytest
 
+from tapeduck.store import duty
 from tapeduck.store.decoder import Decoder
 from tapeduck.store.privacy.tiers import metadata_only
+from tapeduck.store.upkeep import forget
 from tests.store.test_crashes import die_in
 from tests.store.test_journal import begin, write_calls
 from tests.support.corpus import turns
@@ -91,6 +94,46 @@ def test_forget_names_leaks_and_can_scrub_them(shop, run, scrub):
     run("verify")
 
 
+def leaks_of(archive, name):
+    return [leak.conversation_id for leak in forget.plan(archive, forget.Subject(name)).leaks]
+
+
+def test_forget_finds_words_wherever_the_app_put_them(shop):
+    last_reply, recall = 'Your "PIN" reminder is on its way to Elm Street', ("c", "recall", {})
+    recalled = {"role": "tool", "tool_call_id": "c", "content": json.dumps({"hits": [last_reply]})}
+    record(
+        shop,
+        [
+            chat([user("And my PIN?")], last_reply, meta={"user": "u1"}),
+            chat([user(f"Summarise this.\nuser: {SECRET}")], meta={"conversation": "prompt"}),
+            chat([user("Hi")], meta={"conversation": "state", "state": {"memory": [SECRET]}}),
+            chat([user("Hey"), assistant(None, recall), recalled], meta={"conversation": "tool"}),
+        ],
+    )
+    assert leaks_of(shop, "u1") == ["prompt", "state", "tool"]
+
+    forget.forget(shop, forget.Subject("u1"), scrub_leaks=True)
+
+    assert traces(shop.folder.root, "9921, keep") == traces(shop.folder.root, "Elm Street") == []
+
+
+def test_words_that_are_common_property_are_no_leak(archive):
+    asked, canned = "What is your return policy?", "I can only help with orders from this shop."
+    prompt = system(f"Users often ask: {asked} For anything else say: {canned}")
+    opening = chat([prompt, user(asked)], canned, meta={"user": "u1"})
+    record(archive, [opening, *talk("u1", "Where is my parcel now?", before=[prompt])])
+    record(archive, talk("u2", "Hello. Where is my parcel now?", "yes", before=[prompt]))
+    assert leaks_of(archive, "u1") == []
+
+
+def test_forget_takes_no_short_ending_for_an_id_unless_it_can_ask(shop, run):
+    """Run a second time, `--conversation 1234 --yes` would erase conversation 51234."""
+    assert "chat-u1" in run("forget", "--conversation", "t-u1", "--yes", status=2).stderr
+    assert "chat-u1" in run("forget", "--conversation", "t-u1", input="n\n", status=1).stdout
+    run("forget", "--user", "", "--yes", status=2)
+    assert len(users(shop)) == 2
+
+
 def test_forget_reaches_a_journal_that_an_open_call_keeps_alive(archive, run):
     recorder = write_calls(archive.folder, 0)
     still_open = begin(recorder, "still open")
@@ -111,6 +154,8 @@ def test_forget_reaches_a_journal_that_an_open_call_keeps_alive(archive, run):
 def test_forget_is_safe_to_kill(shop, run, when):
     die_in("tapeduck.store.upkeep.rewrite", "copy_calls", when, "forget", "--user", "u1", "--yes")
     assert "Verified 4 calls" in run("verify").stdout
+    (shop.folder.run / "spill").mkdir(exist_ok=True)
+    (shop.folder.run / "spill" / "duckdb_temp_storage_DEFAULT-0.tmp").write_text("Where is my parcel?")
     run("forget", "--user", "u2", "--yes")
     assert (users(shop), traces(shop.folder.root, "parcel")) == ([("u1", "full", 2)], [])
 
@@ -189,3 +234,17 @@ def test_status_tells_the_tiers_apart_on_a_few_calls(archive, run, agent_convers
     record(archive, [chat(*turn) for turn in turns(agent_conversations[0])])
     full, metadata = json.loads(run("status", "--format", "json").stdout)["tiers"]
     assert 0 < metadata["bytes_per_call"] < full["bytes_per_call"] < 4000
+
+
+def test_status_and_verify_say_what_they_do_not_know(shop, run):
+    record(shop, [chat([user("Hi")], tier="metadata")])
+    with shop.journal("test") as journal:
+        journal.add_row("losses", {"cause": "unreadable bytes"})
+    assert "an unknown number" in run("status").stdout
+    assert "1 call of the metadata tier" in run("verify").stdout
+
+
+def test_status_fails_while_the_archiver_is_stuck(shop, run):
+    with duty.archiver_lock(shop.folder).attempt():
+        duty.write_report(shop.folder, duty.Report(pid=1, caught_up_at=time.time() - 600))
+        assert "s behind" in run("status", status=1).stdout

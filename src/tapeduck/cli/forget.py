@@ -5,10 +5,15 @@ import click
 
 from tapeduck.cli.options import Site, site_options
 from tapeduck.store.errors import Inconclusive, TapeduckError, UsageError
+from tapeduck.store.ids import short_id
 from tapeduck.store.terminal import count_of, printable
 
 if TYPE_CHECKING:
+    from tapeduck.store.archive import Archive
     from tapeduck.store.upkeep.forget import Erasure
+
+_SAFE_ENDING = 8
+"""So many digits of a UUID will not name another conversation by chance."""
 
 
 @click.command("forget")
@@ -32,15 +37,19 @@ def command(
 
     It works while the proxy records, and is safe to interrupt. Exports and shipped files are not touched.
     """
+    from tapeduck.cli.output import note
+    from tapeduck.store.journal.writer import live_writers
     from tapeduck.store.upkeep.forget import Subject, forget, plan
 
-    if (user is None) == (conversation is None):
+    if (user is None) == (conversation is None) or not (user or conversation):
         raise UsageError("Say what to forget: --user ID or --conversation ID.")
     archive = site.open()
-    subject = Subject(user, conversation and (archive.find_id("conversation", conversation) or conversation))
+    subject = Subject(user, conversation and _whole_id(archive, conversation, can_ask=not yes))
     planned = plan(archive, subject)
     if not planned.calls:
         raise Inconclusive(f"The archive has no call of {user or conversation!r}, so nothing was erased.")
+    if subject.conversation != conversation:
+        click.echo(printable(f"{conversation} is conversation {subject.conversation}.", one_line=True))
     _describe(planned, scrub_leaks)
     if not yes:
         _confirm()
@@ -50,6 +59,19 @@ def command(
         f"Erased {count_of(done.calls, 'call')}"
         + (f", and the text of {scrubbed:,} more." if scrubbed else ".")
     )
+    if in_flight := sum(writer.in_flight for writer in live_writers(archive.folder)):
+        note(f"Warning: {count_of(in_flight, 'call')} in flight. If one may be theirs, run this again later.")
+
+
+def _whole_id(archive: "Archive", text: str, *, can_ask: bool) -> str:
+    """Once conversation 1234 is erased, it is a unique ending of 51234. So an ending needs a second look."""
+    found = archive.find_id("conversation", text)
+    if found is None or found in archive.spellings(text):
+        return text
+    is_distinctive = short_id(found) != found and len(text) >= _SAFE_ENDING
+    if not (can_ask or is_distinctive):
+        raise UsageError(f"No conversation is named {text!r}. If you mean {found}, give its whole id.")
+    return found
 
 
 def _describe(planned: "Erasure", scrub_leaks: bool) -> None:

@@ -54,7 +54,8 @@ def _lines(status: "Status") -> Iterator[tuple[str, str | None]]:
         yield "archiver", f"PID {status.archiver_pid}, {state}"
     if status.holder:
         yield "held by", f"{status.holder}; {count_of(status.tail_files, 'tail file')} waiting"
-    yield "lost", count_of(status.lost_calls, "call")
+    uncounted = ", and an unknown number more" if status.uncounted_losses else ""
+    yield "lost", count_of(status.lost_calls, "call") + uncounted
     for cause in status.losses:
         yield "", cause
     for tier in status.tiers:

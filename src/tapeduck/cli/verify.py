@@ -29,3 +29,5 @@ def command(site: Site) -> None:
     if faults:
         raise TapeduckError(f"Found {count_of(faults, 'fault')} in {count_of(total, 'call')}.")
     click.echo(f"Verified {count_of(total, 'call')}: every body matches its hash, and every reference holds.")
+    if bare := archive.count(Selection(where="tier = 'metadata'")):
+        click.echo(f"That includes {count_of(bare, 'call')} of the metadata tier, with no body to check.")
