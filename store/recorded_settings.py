@@ -8,7 +8,7 @@ import json
 
 from tapeduck.store.errors import TapeduckError
 from tapeduck.store.folder import Folder, replacing
-from tapeduck.store.settings import StoreSettings
+from tapeduck.store.settings import Privacy, StoreSettings
 
 _SECTIONS = {"privacy", "models"}
 
@@ -20,16 +20,34 @@ def record_settings(folder: Folder, settings: StoreSettings) -> None:
             draft.write_text(text)
 
 
-def with_recorded(folder: Folder, settings: StoreSettings) -> StoreSettings:
-    """These settings, with the recorded rules and prices added. Sampling is the proxy's alone."""
+def changes_privacy(folder: Folder, privacy: Privacy) -> bool:
+    """Whether the last `serve` had other privacy settings. Damaged ones cannot be honoured, so they pass."""
     try:
-        recorded = StoreSettings.model_validate(json.loads(folder.settings.read_bytes()))
+        recorded = _read(folder)
+    except (TapeduckError, OSError):
+        return False
+    return recorded is not None and _meaning(recorded.privacy) != _meaning(privacy)
+
+
+def _meaning(privacy: Privacy) -> dict[str, object]:
+    return privacy.model_dump() | {"redact": set(privacy.redact)}
+
+
+def _read(folder: Folder) -> StoreSettings | None:
+    try:
+        return StoreSettings.model_validate(json.loads(folder.settings.read_bytes()))
     except (FileNotFoundError, NotADirectoryError):
-        return settings
+        return None
     except ValueError:
         raise TapeduckError(
             f"{folder.settings} is damaged. Start `tapeduck serve` to write it again."
         ) from None
+
+
+def with_recorded(folder: Folder, settings: StoreSettings) -> StoreSettings:
+    """These settings, with the recorded rules and prices added. Sampling is the proxy's alone."""
+    if (recorded := _read(folder)) is None:
+        return settings
     theirs, ours = recorded.privacy, settings.privacy
     rules = {
         "redact": tuple(dict.fromkeys(theirs.redact + ours.redact)),

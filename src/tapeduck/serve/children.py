@@ -5,6 +5,7 @@ kernel closes it however the parent ends.
 """
 
 import asyncio
+import ctypes
 import logging
 import os
 import pickle
@@ -19,6 +20,7 @@ from tapeduck.config import Config
 log = logging.getLogger(__name__)
 
 _RESTART_SECONDS = 0.5
+_PR_SET_PDEATHSIG = 1
 
 
 class Child:
@@ -71,6 +73,8 @@ class Child:
 
 def be_child() -> tuple[Config, threading.Event]:
     """The child's side. Returns the config, and an event that is set when it should finish and exit."""
+    if sys.platform == "linux":  # the thread below cannot run in a child that is stopped, or stuck in C
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     pipe = os.fdopen(os.dup(0), "rb")

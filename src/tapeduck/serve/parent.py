@@ -10,14 +10,17 @@ import duckdb
 import uvloop
 
 from tapeduck.config import Config
+from tapeduck.proxy.client import tls_context
 from tapeduck.proxy.server import listen, refuse_loop, url_of
 from tapeduck.serve.children import Child
 from tapeduck.serve.logs import Log
-from tapeduck.serve.worker import router_for, running_worker
+from tapeduck.serve.worker import check_git_dir, router_for, running_worker
 from tapeduck.store import database, duty, schema
+from tapeduck.store.errors import UsageError
 from tapeduck.store.folder import Folder
+from tapeduck.store.journal.writer import live_writers
 from tapeduck.store.privacy.salt import configured_salt
-from tapeduck.store.recorded_settings import record_settings
+from tapeduck.store.recorded_settings import changes_privacy, record_settings
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +29,8 @@ def serve(config: Config) -> None:
     """Records until SIGINT or SIGTERM, and then settles the archive."""
     router = router_for(config)
     configured_salt(config.privacy)
+    tls_context(config.network)
+    check_git_dir(config)
     with listen(config.proxy.host, config.proxy.port) as listener:
         refuse_loop(listener, router)
         Log(config.proxy.log)
@@ -39,6 +44,8 @@ def _prepare(folder: Folder, config: Config) -> None:
     if folder.database.exists():
         with suppress(database.Busy):
             database.stored_version(folder, timeout=2.0)
+    if changes_privacy(folder, config.privacy):
+        _finish_under_old_rules(folder, config)
     try:
         record_settings(folder, config)
         with duty.archiver_lock(folder).attempt() as mine, suppress(database.Busy):
@@ -49,6 +56,21 @@ def _prepare(folder: Folder, config: Config) -> None:
                     schema.install_views(connection, folder.tail)
     except (OSError, duckdb.IOException) as error:
         log.error("Calls will be relayed, but the archive cannot be written just now: %s", error)
+
+
+def _finish_under_old_rules(folder: Folder, config: Config) -> None:
+    """One archiver seals every journal by its own rules, so new ones must not meet another proxy's calls."""
+    from tapeduck.wiring import open_archive
+
+    for writer in live_writers(folder):
+        if writer.role == "proxy":
+            raise UsageError(
+                f"A proxy (PID {writer.pid}) records to {folder.root} with other [privacy] settings, and "
+                "only one set can apply. Stop it first, or use its config, or another --archive."
+            )
+    if any(folder.journal.glob("*.log")):
+        log.info("The [privacy] settings changed. Archiving the calls that were taken under the old ones.")
+        open_archive(config)
 
 
 async def _run(config: Config, listener: socket.socket) -> None:

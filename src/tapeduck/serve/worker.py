@@ -27,11 +27,18 @@ def router_for(config: Config) -> Router:
     return Router(config.proxy, config.upstream, config.upstreams)
 
 
+def check_git_dir(config: Config) -> None:
+    """Only at the start: a worker that is restarted during a deploy must still come up."""
+    git_dir = config.app.git_dir
+    if config.app.code_version is None and git_dir is not None and git_commit(git_dir) is None:
+        raise UsageError(f"git finds no commit in {git_dir}, which git_dir under [app] names.")
+
+
 @asynccontextmanager
 async def running_worker(config: Config, listener: socket.socket) -> AsyncIterator[None]:
     _allow_many_sockets()
-    version = config.app.code_version
-    git_dir = config.app.git_dir if version is None else None
+    git_dir = config.app.git_dir if config.app.code_version is None else None
+    version = git_commit(git_dir) if git_dir else config.app.code_version
 
     async def follow_git(path: Path) -> None:
         nonlocal version
@@ -39,8 +46,6 @@ async def running_worker(config: Config, listener: socket.socket) -> AsyncIterat
             await asyncio.sleep(_GIT_SECONDS)
             version = await asyncio.to_thread(git_commit, path)
 
-    if git_dir is not None and (version := git_commit(git_dir)) is None:
-        raise UsageError(f"git finds no commit in {git_dir}, which git_dir under [app] names.")
     follower = git_dir and asyncio.create_task(follow_git(git_dir))
     try:
         async with running_proxy(
