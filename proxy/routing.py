@@ -19,6 +19,7 @@ from tapeduck.store.settings import Upstream, read_secret
 from tapeduck.store.wire.endpoints import route
 
 _TOKEN_HEADERS = ("X-Tapeduck-Token", "Authorization", "api-key", "x-api-key")
+_SCHEME = re.compile(r"^(?:bearer|token|basic) +", re.IGNORECASE)
 _CLIMB = re.compile(r"(?:^|[/\\])\.\.(?:$|[/\\;])")
 
 
@@ -44,6 +45,9 @@ class Router:
         self._token = settings.token_env and read_secret(
             settings.token_env, "the token that clients must send"
         )
+        self._allowed_hosts = {
+            _host_of(name if "//" in name else f"//{name}") for name in settings.allowed_hosts
+        }
         self._holds_keys = any(target.credential for target in self._targets.values())
         if self._holds_keys and not self._token and not is_loopback(settings.host):
             raise UsageError(
@@ -66,7 +70,7 @@ class Router:
         if not self._token:
             return None
         for name in _TOKEN_HEADERS:
-            offered = headers.get(name, "").rpartition(" ")[2]
+            offered = _SCHEME.sub("", headers.get(name, ""))
             if hmac.compare_digest(offered.encode(errors="replace"), self._token.encode()):
                 return name
         raise ProxyError(
@@ -87,18 +91,22 @@ class Router:
         return target, rest
 
     def tier(self, path: str) -> Tier:
-        """The first pattern that matches decides."""
+        """The first pattern that matches decides. Like upstreams, it takes other spellings of a path."""
         for pattern, tier in self._settings.record_routes.items():
-            if fnmatchcase(path, pattern):
+            if fnmatchcase(path, pattern) or fnmatchcase(unquote(path).rstrip("/"), pattern):
                 return tier
         return self._settings.record
 
     def _is_ours(self, url: str) -> bool:
-        try:
-            host = urlsplit(url).hostname or ""
-        except ValueError:
-            return False
-        return is_loopback(host) or host in self._settings.allowed_hosts
+        host = _host_of(url)
+        return host is not None and (is_loopback(host) or host in self._allowed_hosts)
+
+
+def _host_of(url: str) -> str | None:
+    try:
+        return urlsplit(url).hostname
+    except ValueError:
+        return None
 
 
 def is_loopback(host: str) -> bool:

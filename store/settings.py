@@ -32,6 +32,8 @@ def check_url(url: str) -> str:
 
 
 def _age(value: Any) -> float:
+    if isinstance(value, str) and value.strip().endswith("M"):  # a guess would erase the archive
+        raise ValueError('M could be months or minutes: write days, as in "180d", or a small m for minutes')
     if isinstance(value, str) and (seconds := parse_duration(value)):
         return seconds
     raise ValueError('write an age with its unit, such as "12h", "30d" or "8w"')
@@ -48,6 +50,20 @@ def _size(value: Any) -> Any:
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
     base: Path = (info.context or {}).get("base", Path())
     return base / path.expanduser()
+
+
+def _proxy_url(url: str) -> str:
+    """It may hold a password, so the message does not quote it."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or " " in url:
+        raise ValueError("write a URL like http://proxy.internal:3128")
+    return url
+
+
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        raise ValueError('write just the name of a header, such as "api-key"')
+    return name
 
 
 def _pattern(text: str) -> str:
@@ -70,7 +86,7 @@ Pattern = Annotated[str, AfterValidator(_pattern)]
 class Section(BaseModel):
     """A table in the config file. Unknown keys are refused."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
 
 
 class Upstream(Section):
@@ -78,7 +94,7 @@ class Upstream(Section):
 
     url: BaseUrl
     key_env: str | None = None
-    key_header: str = "Authorization"
+    key_header: Annotated[str, AfterValidator(_header_name)] = "Authorization"
 
     def key(self) -> str | None:
         """The key that tapeduck holds for this upstream, if the config names one."""
@@ -89,7 +105,7 @@ class Network(Section):
     """How to reach upstreams, for the proxy and for replay."""
 
     ca_file: ConfigPath | None = None
-    http_proxy: str | None = None
+    http_proxy: Annotated[str, AfterValidator(_proxy_url)] | None = None
 
 
 class ModelFacts(Section):

@@ -51,6 +51,10 @@ def test_a_path_in_the_file_is_relative_to_the_file(tmp_path):
         ('[privacy.patterns]\norder = "("', "not a regular expression"),
         ('archive = "C:\\data"', "single quotes"),
         ("[proxy", "line 1"),
+        ('[retention]\ncontent = "6M"', "minutes"),
+        ("[archiver]\nseal_seconds = inf", "finite"),
+        ('[network]\nhttp_proxy = "proxy.internal:3128"', "like http://"),
+        ('[upstreams.a]\nurl = "http://a"\nkey_header = "api-key:"', "name of a header"),
     ],
 )
 def test_a_mistake_is_named(text, words):
