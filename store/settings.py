@@ -47,6 +47,12 @@ def _size(value: Any) -> Any:
     raise ValueError('write a size such as "64MB", or a number of bytes')
 
 
+def _not_empty(path: Any) -> Any:
+    if path == "":  # as an unset shell variable leaves it, and Path would take it for this folder
+        raise ValueError("the path is empty")
+    return path
+
+
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
     base: Path = (info.context or {}).get("base", Path())
     return base / path.expanduser()
@@ -79,7 +85,7 @@ Age = Annotated[float, BeforeValidator(_age), Field(gt=0)]
 Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0)]
 BaseUrl = Annotated[str, AfterValidator(check_url)]
-ConfigPath = Annotated[Path, AfterValidator(_beside_config)]
+ConfigPath = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(_beside_config)]
 Pattern = Annotated[str, AfterValidator(_pattern)]
 
 

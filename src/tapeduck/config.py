@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import logging
 import os
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,8 @@ from tapeduck.replay.diagnose.settings import CheckSettings
 from tapeduck.replay.settings import ReplaySettings
 from tapeduck.store.errors import UsageError
 from tapeduck.store.settings import BaseUrl, ConfigPath, Network, StoreSettings, Upstream
+
+log = logging.getLogger(__name__)
 
 DEFAULT_FILE = Path("config.toml")
 
@@ -40,10 +43,13 @@ class Config(StoreSettings):
 
 def load_config(path: str | os.PathLike[str] | None = None, flags: Mapping[str, Any] | None = None) -> Config:
     """`flags` are keyed like `proxy.port`; None means not given. Paths in the file are relative to it."""
+    if path == "":
+        raise UsageError("--config is empty. Name a file, or leave the flag out.")
     named = path or os.environ.get("TAPEDUCK_CONFIG")
     file = Path(named) if named else DEFAULT_FILE
     values = _read(file) if named or file.is_file() else {}
     variables = {"TAPEDUCK_" + key.replace(".", "_").upper(): key for key in keys()} | _SHORT_VARIABLES
+    _warn_of_misspelt(variables)
     sources: dict[str, str] = {}
     given = [(key, name, os.environ.get(name) or None) for name, key in variables.items()]
     given += [
@@ -68,6 +74,16 @@ def keys(model: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
             yield prefix + name
 
 
+def _warn_of_misspelt(variables: Mapping[str, str]) -> None:
+    """A misspelt variable would leave a privacy rule off, and say nothing."""
+    known = [name.removeprefix("TAPEDUCK_") for name in variables]
+    for name in os.environ:
+        # A secret may well be in TAPEDUCK_PROXY_TOKEN, which token_env names.
+        if name.startswith("TAPEDUCK_") and name not in variables and f"{name}_ENV" not in variables:
+            for near in difflib.get_close_matches(name.removeprefix("TAPEDUCK_"), known, n=1, cutoff=0.9):
+                log.warning("%s is no setting, and is ignored. Did you mean TAPEDUCK_%s?", name, near)
+
+
 def _read(file: Path) -> dict[str, Any]:
     try:
         data = file.read_bytes()
@@ -88,7 +104,7 @@ def _read(file: Path) -> dict[str, Any]:
 def _put(values: dict[str, Any], key: str, value: Any, source: str) -> None:
     section, _, name = key.rpartition(".")
     table = values.setdefault(section, {}) if section else values
-    if key in ("archive", "app.git_dir", "network.ca_file"):
+    if key in ("archive", "app.git_dir", "network.ca_file") and value:
         value = Path(value).expanduser().absolute()
     elif isinstance(value, str) and value.startswith(("[", "{")) and source.startswith("TAPEDUCK_"):
         try:

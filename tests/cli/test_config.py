@@ -51,6 +51,7 @@ def test_a_path_in_the_file_is_relative_to_the_file(tmp_path):
         ('[privacy.patterns]\norder = "("', "not a regular expression"),
         ('archive = "C:\\data"', "single quotes"),
         ("[proxy", "line 1"),
+        ('archive = ""', "empty"),
         ('[retention]\ncontent = "6M"', "minutes"),
         ("[archiver]\nseal_seconds = inf", "finite"),
         ('[network]\nhttp_proxy = "proxy.internal:3128"', "like http://"),
@@ -63,3 +64,18 @@ def test_a_mistake_is_named(text, words):
         load_config()
     assert words in str(raised.value)
     assert "config.toml" in str(raised.value)
+
+
+def test_an_empty_flag_is_refused():
+    with pytest.raises(UsageError, match="--config is empty"):
+        load_config("")
+    with pytest.raises(UsageError, match="--archive: the path is empty"):
+        load_config(flags={"archive": ""})
+
+
+def test_a_misspelt_variable_is_named(monkeypatch, caplog):
+    monkeypatch.setenv("TAPEDUCK_PROXY_TOKEN", "a secret that token_env names")
+    monkeypatch.setenv("TAPEDUCK_PRIVACY_REDACTS", '["keys"]')
+    load_config()
+    (warning,) = caplog.messages
+    assert "Did you mean TAPEDUCK_PRIVACY_REDACT?" in warning

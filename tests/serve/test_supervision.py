@@ -27,3 +27,11 @@ def test_a_bad_set_up_is_refused_before_anything_is_written(run, gateway, settin
     Path("config.toml").write_text(setting)
     assert "missing" in run("serve", "--upstream", gateway.url, "--port", 0, status=2, timeout=30).stderr
     assert not Path("archive").exists()
+
+
+def test_an_archive_does_not_start_among_files_that_pruning_would_delete(run, gateway):
+    Path("cache").mkdir()
+    Path("cache/mine.txt").touch()
+    refused = run("serve", "--upstream", gateway.url, "--port", 0, "--archive", ".", status=2, timeout=30)
+    assert "cache/" in refused.stderr
+    assert not Path("journal").exists()
