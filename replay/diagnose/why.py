@@ -99,13 +99,13 @@ def _finding(turns: Sequence[Turn], kinds: Sequence[str]) -> Finding | None:
 
 def _present(turns: Sequence[Turn], step: Step) -> Trace:
     pressure = _finding(turns, ["window_pressure"])
-    ending = "so the model had it and ignored it"
+    ending = "so if the reply needed it, the model ignored it"
     if step.in_reply:
         ending = "and the reply uses it"
     elif turns[-1].call.outcome != "ok":
         ending = f"but the outcome of that call was {turns[-1].call.outcome}"
     elif pressure:
-        ending = f"so the model ignored it, unless the provider cut the input. {pressure.detail[:-1]}"
+        ending = f"so the model had it, unless the provider cut the input. {pressure.detail[:-1]}"
     conclusion = f"Still present at {_name(turns[-1])}, {step.depth:.0%} into the context, {ending}."
     return replace(_at(turns[-1], "present", conclusion), depth=step.depth, finding=pressure)
 

@@ -52,7 +52,7 @@ def test_the_terminal_names_the_destination_then_shows_the_worst_first(archive, 
         "refund no longer called",
         "amount 120 → 920",
     ]
-    places = [done.stdout.index(text) for text in [*said, "[-120-] {+920+}", "{+now+}"]]
+    places = [done.stdout.index(text) for text in [*said, "[-120-]{+920+}", "{+now+}"]]
     assert places == sorted(places)
     assert command("report").stdout == done.stdout
     [listed] = json.loads(command("runs", "--format", "json").stdout)

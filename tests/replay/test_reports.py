@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 from markdown_it import MarkdownIt
 
+from tapeduck.cli.report_view import woven
 from tests.replay.scripts import answering, last_text, refusal
 from tests.support import traffic
 from tests.support.traffic import assistant, user
@@ -81,3 +82,7 @@ def test_unknown_usage_is_not_reported_as_zero(archive, gateway, replay):
     model = report["models"]["m"]
     assert (model["recorded"]["input_tokens"], model["replayed"]["input_tokens"]) == (None, 24)
     assert (model["replayed"]["cost_usd"], report["spent_usd"]) == (None, None)
+
+
+def test_a_replaced_word_at_the_end_of_a_line_stays_beside_its_replacement():
+    assert woven("It is $125\n\nThanks", "It is $225\n\nThanks").plain == "It is $[-125-]{+225+}\n\nThanks"

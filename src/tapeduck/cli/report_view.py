@@ -1,6 +1,7 @@
 """A run's report, and a dry run's estimate, on the terminal or as a document."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -106,14 +107,22 @@ def _lines(difference: Difference) -> Iterator[Text]:
         return
     old, new = str(difference.recorded), str(difference.replayed)
     if (difference.similarity or 0) >= _REWRITTEN:
-        yield Text().join(map(_span, word_diff(old, new)))
+        yield woven(old, new)
     else:
         for sign, text, style in (("-", old, "red"), ("+", new, "green")):
             yield Text(f"{sign} {excerpt(text, _LONGEST_SPAN) or '(nothing)'}", style)
 
 
-def _span(span: Span) -> Text:
+def woven(old: str, new: str) -> Text:
     """Marked as `git diff --word-diff` does, so that it also reads without colour."""
+    spans = word_diff(old, new)
+    for index, (span, after) in enumerate(pairwise(spans)):
+        if (span.kind, after.kind) == ("removed", "added"):  # or a line break would part the two
+            spans[index] = Span("removed", span.text.rstrip())
+    return Text().join(map(_span, spans))
+
+
+def _span(span: Span) -> Text:
     if span.kind == "equal":
         is_long = len(span.text) > 3 * _CONTEXT
         return Text(printable(f"{span.text[:_CONTEXT]} … {span.text[-_CONTEXT:]}" if is_long else span.text))

@@ -1,0 +1,46 @@
+"""Every archive format that was ever released opens whole."""
+
+import json
+import tarfile
+from hashlib import sha256
+from pathlib import Path
+
+import pytest
+
+from tapeduck.store.folder import FORMAT_VERSION
+from tapeduck.store.tabular import as_json
+
+HERE = Path(__file__).parent
+VIEWS = ("calls", "messages", "tool_calls", "bodies", "findings", "replay_runs", "replay_results")
+_LINKS = ("conversation_id", "inferred", "parent_call_id", "turn")
+
+
+def read_views(archive):
+    """A fingerprint of each column, so that a later version may add columns but not change one."""
+    found = {}
+    for view in VIEWS:
+        with archive.connect() as db:
+            db.execute("SET TimeZone = 'UTC'")
+            # The calls in the journal are linked by the version that opens it, perhaps better than now.
+            for column in db.sql(f"FROM {view}").columns:
+                linked = " WHERE code_version IS NOT NULL" if view == "calls" and column in _LINKS else ""
+                values = db.sql(f'SELECT "{column}"::VARCHAR FROM {view}{linked} ORDER BY 1').fetchall()
+                found[f"{view}.{column}"] = (
+                    f"{len(values)} rows, {sha256(as_json(values).encode()).hexdigest()[:16]}"
+                )
+    return found
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_it_opens_whole(version, archive, run):
+    with tarfile.open(HERE / f"archive-{version}.tar.xz") as packed:
+        packed.extractall(filter="data")
+    assert archive.folder.tail_files()
+    assert list(archive.folder.journal.glob("*.log"))
+
+    run("verify")
+
+    expected, found = json.loads((HERE / f"archive-{version}.json").read_text()), read_views(archive)
+    assert {name: found.get(name) for name in expected} == expected
+    assert "amount 120 → 1200" in run("report").stdout
+    assert archive.query("SELECT count(*) FROM calls WHERE outcome = 'interrupted'").rows == [(1,)]

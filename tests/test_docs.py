@@ -1,0 +1,68 @@
+"""The manual names everything that exists, and what it shows works."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import click
+import pytest
+
+from tapeduck.cli.main import cli
+from tapeduck.config import Config, keys, load_config
+from tapeduck.store import schema
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+MANUAL = "\n".join(PAGES.values())
+
+
+def missing(names):
+    return sorted(name for name in names if not re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", MANUAL))
+
+
+def test_every_command_and_flag_is_documented():
+    context = click.Context(cli)
+    commands = [cli.get_command(context, name) for name in cli.list_commands(context)]
+    flags = {
+        flag for command in commands for option in command.params for flag in option.opts if "--" in flag
+    }
+    assert len(flags) > 50
+    assert missing(flags | {f"`{command.name}`" for command in commands}) == []
+
+
+def test_every_setting_and_column_is_documented():
+    with schema.memory_connection() as db:
+        schema.migrate(db)
+        schema.create_views(db, "store", None)
+        found = db.sql("FROM duckdb_columns() SELECT column_name WHERE schema_name = 'main' AND NOT internal")
+        columns = {name for (name,) in found.fetchall()}
+    assert "cost_usd" in columns
+    assert missing(columns | {key.rpartition(".")[2] for key in keys()}) == []
+
+
+def test_the_example_config_loads_holds_the_defaults_and_shows_every_setting():
+    example = ROOT / "config.example.toml"
+    assert load_config(example).model_dump(exclude={"archive"}) == Config().model_dump(exclude={"archive"})
+
+    uncommented = re.sub(r"^# (?=\[[\w.]+\]$|[\w-]+ = )", "", example.read_text(), flags=re.MULTILINE)
+    Path("config.toml").write_text(uncommented)
+    assert load_config().upstreams["azure"].key_header == "api-key"
+    shown = tomllib.loads(uncommented)
+    for key in keys():
+        section, _, name = key.rpartition(".")
+        assert name in shown.get(section, shown), key
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_config_examples_load(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        linked = (page.parent / target).resolve() if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", PAGES[linked], re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], (
+                anchor
+            )
+    for example in re.findall(r"```toml\n(.*?)```", PAGES[page], re.DOTALL):
+        Path("config.toml").write_text(example)
+        load_config()
