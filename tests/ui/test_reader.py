@@ -13,8 +13,9 @@ async def test_a_page_that_nobody_waits_for_is_stopped_and_lets_go_of_the_file(a
 
     def slow(opened):
         with opened.connect() as connection:
-            connection.create_function("began", lambda n: at_work.set() or n, ["BIGINT"], "BIGINT")
-            connection.execute("SELECT sum(began(range)) FROM range(10000000000)").fetchall()
+            endless = connection.execute("FROM range(10000000000)")
+            while endless.fetchmany(1000):
+                at_work.set()
 
     with closing(Reader(archive)) as reader:
         abandoned = asyncio.create_task(reader.read(slow))
