@@ -52,7 +52,8 @@ class Upload:
         try:
             chunk = self._content.read_nowait()
             if not chunk:
-                chunk = await asyncio.wait_for(self._content.readany(), self._settings.client_idle_seconds)
+                async with asyncio.timeout(self._settings.client_idle_seconds):
+                    chunk = await self._content.readany()
         except TimeoutError:
             raise self._fail(
                 ProxyError(408, "request_timeout", "the request body stopped arriving")

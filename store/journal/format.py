@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
-from zlib import crc32
 
 from msgspec import Struct
+from zlib_ng.zlib_ng import crc32
 
 from tapeduck.store.folder import FORMAT_VERSION
 from tapeduck.store.records import Ending, Headers, Tier

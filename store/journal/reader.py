@@ -31,7 +31,7 @@ from tapeduck.store.records import Call, Exchange, Row
 
 Entry = Exchange | Call | Row
 
-_WINDOW = 4 << 20
+_WINDOW = 512 << 10  # fits the CPU cache
 _SILENT_SECONDS = 900
 _read_call = Decoder(Call).decode
 _read_row = Decoder(Row).decode

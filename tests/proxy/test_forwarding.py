@@ -297,6 +297,25 @@ async def test_a_silent_upstream_is_a_504(proxy, gateway, client, recorded):
     assert (await own_error(reply, recorded))[:2] == (504, "unreachable")
 
 
+async def test_only_silence_times_a_stream_out(proxy, gateway, client, recorded):
+    async def answer(request, seen):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for event in traffic.stream(*"x" * 30)[:31]:
+            await response.write(event)
+            await asyncio.sleep(0.05)
+        await asyncio.Event().wait()
+
+    gateway.answer = answer
+    reply = await client.post((await proxy(idle_seconds=1)).chat, json=STREAMED)
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await reply.read()
+
+    (call,) = await recorded()
+    assert (call.reply_text, call.outcome) == ("x" * 30, "truncated")
+    assert "idle_seconds" in call.error
+
+
 @pytest.mark.parametrize("chunked", [False, True])
 async def test_a_request_over_the_limit_is_a_413(proxy, gateway, client, recorded, chunked):
     body = b"x" * 900_000

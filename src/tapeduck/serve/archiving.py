@@ -2,15 +2,19 @@
 
 import gc
 import os
+from contextlib import suppress
+from pathlib import Path
 
 from tapeduck.serve.children import be_child
 from tapeduck.serve.logs import Log
+
+_NICENESS = 5
 
 
 def main() -> None:
     config, stop = be_child()
     os.umask(0o077)
-    os.nice(5)  # live calls come first
+    _yield_to_live_calls()
     log = Log(config.proxy.log)
 
     from tapeduck.store.folder import Folder
@@ -20,6 +24,12 @@ def main() -> None:
     gc.freeze()
     gc.set_threshold(50_000)  # a batch is many objects and no cycles
     ArchiverService(Folder.at(config.archive), config, analyst_for(config), log.calls).run(stop)
+
+
+def _yield_to_live_calls() -> None:
+    os.nice(_NICENESS)
+    with suppress(OSError):  # Linux may weigh each session as a whole, and this process has its own
+        Path("/proc/self/autogroup").write_text(str(_NICENESS))
 
 
 if __name__ == "__main__":
