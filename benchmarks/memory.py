@@ -44,6 +44,7 @@ async def with_huge_bodies() -> None:
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     with processes.tapeduck(Server(None, runner.addresses[0][1])) as proxy:
+        proxy.settle()  # or the archiver would start under the cap, and inherit it
         cap = int(proxy.megabytes("VmData")[0] + HEADROOM_MEGABYTES) << 20
         resource.prlimit(proxy.process.pid, resource.RLIMIT_DATA, (cap, cap))
         async with aiohttp.request("POST", f"{proxy.url}/files", data=megabytes()) as reply:

@@ -72,7 +72,7 @@ class Soak:
                         await connection.begin(next(requests), chunks, 500)
                         self.events["cancels"] += 1
             except (OSError, asyncio.IncompleteReadError):
-                self.events["calls broken by kills"] += 1
+                self.events["tries that met a kill"] += 1
 
     async def _kill(self) -> None:
         await asyncio.sleep(5)
