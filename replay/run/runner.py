@@ -120,13 +120,15 @@ class _Crew:
         self.halt: Halt | None = None
 
     async def work(self, pages: Iterator[list[list[Job]]], arms: list[Arm], concurrency: int) -> None:
+        # The sender keeps to `concurrency`. Spare workers have a request ready while others diff.
+        workers = concurrency + concurrency // 4
         queue: asyncio.Queue[Work | None] = asyncio.Queue(max(_QUEUED, 2 * concurrency))
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(concurrency):
+                for _ in range(workers):
                     group.create_task(self._serve(queue))
                 await self._feed(queue, pages, arms)
-                for _ in range(concurrency):
+                for _ in range(workers):
                     await queue.put(None)
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None

@@ -60,6 +60,7 @@ class Sender:
         self._paces: defaultdict[str, Pace] = defaultdict(lambda: Pace(config.replay.rpm))
         self._lessons: defaultdict[tuple[str, str | None], _Lessons] = defaultdict(_Lessons)
         self._halt: Halt | None = None
+        self._slots, self._turnstile = asyncio.Semaphore(config.replay.concurrency), asyncio.Lock()
 
     async def __aenter__(self) -> Self:
         return self
@@ -117,10 +118,7 @@ class Sender:
     async def _persist(self, target: Target, draft: Draft, body: bytes) -> Response:
         pace, attempt = self._paces[target.url], 0
         while True:
-            await pace.turn()
-            if self._halt is not None:
-                raise Halt(str(self._halt))
-            response = await self._client.post(target, draft.endpoint, body)
+            response = await self._post(pace, target, draft, body)
             if attempt == self._settings.retries or not _is_passing(response):
                 return response
             asked = retry_after(response.headers, time.time())
@@ -134,6 +132,18 @@ class Sender:
             else:
                 await asyncio.sleep(wait)
             attempt += 1
+
+    async def _post(self, pace: Pace, target: Target, draft: Draft, body: bytes) -> Response:
+        async with self._slots:
+            await pace.turn()
+            if self._halt is not None:
+                raise Halt(str(self._halt))
+            response = await self._client.post(target, draft.endpoint, body)
+        # One answer for each pass of the loop. Else a burst would all be diffed before any of the
+        # next requests left, and those would come back as a burst again.
+        async with self._turnstile:
+            await asyncio.sleep(0)
+        return response
 
 
 def _is_passing(response: Response) -> bool:

@@ -82,6 +82,7 @@ def perform(
     resume = f"`replay --resume {short_id(run.run_id)}` continues it."
     note(f"Run {short_id(run.run_id)} {'resumes' if resuming else 'starts'}.")
     gc.freeze()  # else each full collection walks all of the SDK's classes, while every request waits
+    gc.set_threshold(20_000)
     try:
         halt = uvloop.run(_with_progress(archive, config, run, plan, resuming))
     except (KeyboardInterrupt, asyncio.CancelledError):
