@@ -1,5 +1,6 @@
 """The archiver as `serve` runs it: seal about once a second, move about once a minute, survive anything."""
 
+import gc
 import logging
 import os
 import threading
@@ -54,6 +55,7 @@ class ArchiverService:
                             return
             except Exception as error:
                 self._note_failure(error)
+                gc.collect()  # or each archiver that failed could keep its caches
                 stop.wait(_RETRY_SECONDS)
             if is_last:
                 return

@@ -22,7 +22,7 @@ def main() -> None:
     from tapeduck.wiring import analyst_for
 
     gc.freeze()
-    gc.set_threshold(50_000)  # a batch is many objects and no cycles
+    gc.set_threshold(400_000)  # a batch is many objects and no cycles
     ArchiverService(Folder.at(config.archive), config, analyst_for(config), log.calls).run(stop)
 
 

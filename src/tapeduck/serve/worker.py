@@ -1,6 +1,7 @@
 """A proxy worker, set up from the config. The first runs in the parent, and each other in a child."""
 
 import asyncio
+import gc
 import resource
 import socket
 import sys
@@ -37,6 +38,8 @@ def check_git_dir(config: Config) -> None:
 @asynccontextmanager
 async def running_worker(config: Config, listener: socket.socket) -> AsyncIterator[None]:
     _allow_many_sockets()
+    gc.freeze()  # else each full collection walks every module, while all calls wait
+    gc.set_threshold(10_000)
     git_dir = config.app.git_dir if config.app.code_version is None else None
     version = git_commit(git_dir) if git_dir else config.app.code_version
 
