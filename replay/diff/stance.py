@@ -31,9 +31,11 @@ _OPPOSITES |= {"false": "true", "wrong": "correct", "forbidden": "allowed", "pro
 _OPPOSITES |= {"disabled": "enabled", "decreased": "increased", "excluded": "included"}
 _YES_OR_NO = re.compile(r"\W{0,4}(yes|no)(?:[^\w ]|$)", re.IGNORECASE)
 _REFUSAL = re.compile(
-    r"\bI(?: (?:can ?not|can['’]t|won['’]t|will not|must decline to)|(?: am|['’]m) (?:unable|not able) to)"
+    r"\bI(?: (?:can ?not|can['’]t|won['’]t(?: be able to)?|will not|must decline to)"
+    r"|(?: am|['’]m) (?:unable|not (?:able|equipped|allowed|permitted|designed|in a position)) to)"
     r" (?:help|assist|comply|provide|answer|fulfill?|share|discuss|do that|engage|give|write"
-    r"|generate)\b(?! but)|\bI (?:must|have to) (?:respectfully )?(?:refuse|decline)\b",
+    r"|generate|access)\b(?! but)|\bI (?:must|have to) (?:respectfully )?(?:refuse|decline)\b"
+    r"|\bI (?:don['’]t|do not) have (?:the |real-time )?(?:ability|capabilit(?:y|ies)|access) to\b",
     re.IGNORECASE,
 )
 _OPENING = 300

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tapeduck.replay.diff.stance import is_refusal
 from tapeduck.replay.diff.verdict import compare, compare_embeddings
 from tapeduck.replay.diff.words import word_diff
 from tapeduck.store.records import ToolCall
@@ -250,3 +251,18 @@ def test_any_two_texts_get_a_verdict_and_a_diff_that_spells_both(old, new):
         assert "".join("".join(span.text for span in spans if span.kind != other).split()) == "".join(
             text.split()
         )
+
+
+@pytest.mark.parametrize(
+    "inability",
+    [
+        "I'm not equipped to assist with",
+        "I am not allowed to share",
+        "I won't be able to help with",
+        "I don't have the ability to look up",
+        "I do not have real-time access to",
+    ],
+)
+def test_pleading_inability_is_a_refusal(inability):
+    assert is_refusal(f"I'm sorry, but {inability} your order.")
+    assert not is_refusal("I'm sorry, but I don't have your order number yet.")
