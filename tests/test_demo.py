@@ -2,8 +2,10 @@ import json
 import re
 from pathlib import Path
 
+from aiohttp import web
+
 from tapeduck.store.archive import Archive
-from tests.support.traffic import chat, record, user
+from tests.support.traffic import chat, completion, record, user
 from tests.test_docs import PAGES, ROOT
 
 
@@ -38,3 +40,14 @@ def test_the_demo_runs_on_another_gateway_and_replaces_only_its_own_archive(run,
         assert "more than a demo" in run("demo", "--archive", mine.folder.root, status=2).stderr
         assert mine.load([call_id])
     run("demo", "--model", "alone", status=2)
+
+
+def test_the_demo_bot_does_not_send_back_a_tool_call_that_broke_off(run, gateway):
+    async def answer(request, seen):
+        made = {"id": "1", "type": "function", "function": {"name": "refund", "arguments": '{"order": "A'}}
+        return web.json_response(completion({"role": "assistant", "tool_calls": [made]}))
+
+    gateway.answer = answer
+    run("demo", "--upstream", gateway.url, "--model", "tiny")
+    assert gateway.seen
+    assert not any("tool_calls" in message for seen in gateway.seen for message in seen.json["messages"])

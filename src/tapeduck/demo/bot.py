@@ -11,6 +11,7 @@ import tapeduck
 Message = dict[str, Any]
 
 SYSTEM = {"role": "system", "content": "You are the support assistant of a bicycle shop. Answer briefly."}
+APOLOGY = {"role": "assistant", "content": "Sorry, I could not look that up."}
 ORDERS = {
     "A-1234": {"item": "helmet", "price": 120, "arrives": "March 3"},
     "B-2210": {"item": "saddle", "price": 45, "arrives": "March 9"},
@@ -69,9 +70,11 @@ class Bot:
                 tags={"app": "tapeduck-demo"},
             ),
         )
-        return completion.choices[0].message.model_dump(
+        said = completion.choices[0].message.model_dump(
             include={"role", "content", "tool_calls"}, exclude_none=True
         )
+        # A small model may break off inside a tool call, and servers refuse a history that holds one.
+        return said if all(map(is_whole, said.get("tool_calls", []))) else APOLOGY
 
     def load(self, user: str, conversation: str) -> list[Message]:
         return self.select("WHERE conversation = ? ORDER BY id", conversation)
@@ -135,6 +138,14 @@ class OverwritingBot(Bot):
         self.save(user, conversation, *history, said, *map(run_tool, said.get("tool_calls", [])))
         if "tool_calls" in said:
             await self.answer(user, conversation)
+
+
+def is_whole(call: dict[str, Any]) -> bool:
+    try:
+        json.loads(call["function"]["arguments"])
+    except ValueError:
+        return False
+    return True
 
 
 def run_tool(call: dict[str, Any]) -> Message:
