@@ -12,7 +12,7 @@ from collections import Counter
 
 from tapeduck.replay.statistics import Cluster, interval
 
-TARGET = 0.93
+TARGET, CLOSE = 0.93, 0.95
 RATES = (0.002, 0.01, 0.03, 0.05, 0.1, 0.3)
 SIZES = (30, 60, 200)
 LENGTHS = {
@@ -49,6 +49,12 @@ def coverage(trials, conversations, rate, noise, length, spread):
     return covered / trials, statistics.median(widths)
 
 
+def settled_coverage(trials, *case):
+    """500 trials are a point off, and the lowest of 180 cases two. So a close case gets ten times as many."""
+    first = coverage(trials, *case)
+    return first if first[0] >= CLOSE else coverage(10 * trials, *case)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=500, help="simulated runs for each case")
@@ -58,7 +64,9 @@ def main():
     print(f"{'conversations':>13}  {'length':<11}{'changes':<13}{'control':<9}coverage  at rate  width")
     lowest = 1
     for conversations, (length, spread), noise in itertools.product(SIZES, shapes, (None, 0.1)):
-        cases = [(*coverage(trials, conversations, rate, noise, length, spread), rate) for rate in RATES]
+        cases = [
+            (*settled_coverage(trials, conversations, rate, noise, length, spread), rate) for rate in RATES
+        ]
         covered, width, rate = min(cases)
         lowest = min(lowest, covered)
         control = "none" if noise is None else f"{noise:.0%}"
