@@ -117,7 +117,8 @@ def test_resuming_repeats_no_finished_call(archive, gateway, replay, command, ho
         return web.json_response(traffic.completion("Hello."))
 
     gateway.answer = answer_five
-    with subprocess.Popen([*TAPEDUCK, "replay", "--concurrency", "2"], stderr=subprocess.PIPE) as process:
+    as_a_job = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *TAPEDUCK]
+    with subprocess.Popen([*as_a_job, "replay", "--concurrency", "2"], stderr=subprocess.PIPE) as process:
         try:
             wait_for(lambda: len(gateway.seen) == 7)
             [listed] = json.loads(command("runs", "--format", "json").stdout)

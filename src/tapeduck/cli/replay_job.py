@@ -103,7 +103,8 @@ async def _with_progress(
     archive: Archive, config: Config, run: Run, plan: Plan, resuming: bool
 ) -> Halt | None:
     if task := asyncio.current_task():
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        for number in (signal.SIGINT, signal.SIGTERM):  # a background job starts with SIGINT ignored
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     finished = sum(len(entry.finished or ()) for entry in plan) if resuming else 0
     with progress_bar() as bar:
         row = bar.add_task("Replaying", total=len(plan) * len(run.options.arms), completed=finished)
