@@ -1,7 +1,6 @@
 """The HTTP client that talks to upstreams, with every default that would change a call turned off."""
 
 import asyncio
-import ssl
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,7 +13,6 @@ from aiohttp.client_proto import ResponseHandler
 from tapeduck.proxy.headers import CLIENT_DEFAULTS, MAX_HEADER_SIZE, MAX_HEADERS
 from tapeduck.proxy.settings import ProxySettings
 from tapeduck.proxy.websocket import stop_unless_upgraded
-from tapeduck.store.errors import UsageError
 from tapeduck.store.settings import Network
 
 _POOL_SECONDS = 4.0  # many servers drop an idle connection after 5
@@ -48,18 +46,6 @@ class _Connection(ResponseHandler):
             super()._on_read_timeout()
 
 
-def tls_context(network: Network) -> ssl.SSLContext | bool:
-    """The system's authorities, and the private one that the config names."""
-    if network.ca_file is None:
-        return True
-    context = ssl.create_default_context()
-    try:
-        context.load_verify_locations(network.ca_file)
-    except OSError as error:
-        raise UsageError(f"Cannot use {network.ca_file} as ca_file: {error.strerror}.") from None
-    return context
-
-
 @asynccontextmanager
 async def open_sessions(settings: ProxySettings, network: Network) -> AsyncIterator[Sessions]:
     def session(*middlewares: aiohttp.ClientMiddlewareType) -> aiohttp.ClientSession:
@@ -82,6 +68,6 @@ async def open_sessions(settings: ProxySettings, network: Network) -> AsyncItera
         made._retry_connection = False  # aiohttp would send a PUT or DELETE a second time
         return made
 
-    tls = tls_context(network)
+    tls = network.tls_context() if network.ca_file else True
     async with session() as http, session(stop_unless_upgraded) as sockets:
         yield Sessions(http, sockets)

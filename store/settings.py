@@ -2,6 +2,7 @@
 
 import os
 import re
+import ssl
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -112,6 +113,16 @@ class Network(Section):
 
     ca_file: ConfigPath | None = None
     http_proxy: Annotated[str, AfterValidator(_proxy_url)] | None = None
+
+    def tls_context(self) -> ssl.SSLContext:
+        """The system's authorities, and the private one that the config names."""
+        context = ssl.create_default_context()
+        if self.ca_file is not None:
+            try:
+                context.load_verify_locations(self.ca_file)
+            except OSError as error:
+                raise UsageError(f"Cannot use {self.ca_file} as ca_file: {error.strerror}.") from None
+        return context
 
 
 class ModelFacts(Section):

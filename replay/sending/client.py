@@ -1,7 +1,6 @@
 """One POST through the openai SDK. The key goes in here, and is masked in all that comes out."""
 
 import json
-import ssl
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -52,7 +51,7 @@ class Client:
         # Redirects are not followed, and proxy variables are not read: either would take the key elsewhere.
         try:
             transport = openai.DefaultAioHttpClient(
-                verify=_tls(network),
+                verify=network.tls_context(),
                 proxy=network.http_proxy,
                 trust_env=False,
                 follow_redirects=False,
@@ -122,13 +121,3 @@ def _network_cause(error: BaseException) -> BaseException:
     while error.__cause__ is not None and not isinstance(error, aiohttp.ClientError):
         error = error.__cause__
     return error
-
-
-def _tls(network: Network) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    if network.ca_file is not None:
-        try:
-            context.load_verify_locations(network.ca_file)
-        except OSError as error:
-            raise UsageError(f"Cannot use {network.ca_file} as ca_file: {error.strerror}.") from None
-    return context

@@ -10,7 +10,6 @@ import duckdb
 import uvloop
 
 from tapeduck.config import Config
-from tapeduck.proxy.client import tls_context
 from tapeduck.proxy.server import listen, refuse_loop, url_of
 from tapeduck.serve.children import Child
 from tapeduck.serve.logs import Log
@@ -29,7 +28,8 @@ def serve(config: Config) -> None:
     """Records until SIGINT or SIGTERM, and then settles the archive."""
     router = router_for(config)
     configured_salt(config.privacy)
-    tls_context(config.network)
+    if config.network.ca_file:
+        config.network.tls_context()
     check_git_dir(config)
     with listen(config.proxy.host, config.proxy.port) as listener:
         refuse_loop(listener, router)
