@@ -66,12 +66,22 @@ class Folder:
 
     def create(self) -> None:
         try:
+            self._refuse_foreign()
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             for part in (self.journal, self.tail, self.run):
                 part.mkdir(mode=0o700, exist_ok=True)
         except OSError as error:
             reason = "it is a file" if self.root.is_file() else error.strerror
             raise UsageError(f"Cannot use {self.root} as the archive folder: {reason}.") from None
+
+    def _refuse_foreign(self) -> None:
+        """Pruning empties these folders, so an archive must not start where they hold someone's files."""
+        for part in (self.cache, self.damaged, self.tail):
+            if not self.exists() and part.is_dir() and any(part.iterdir()):
+                raise UsageError(
+                    f"{self.root} is no archive, and tapeduck would take {part.name}/ in it for its own. "
+                    "Name a new folder with --archive."
+                )
 
     def tail_files(self) -> list[Path]:
         return sorted(self.tail.glob("*.parquet"))

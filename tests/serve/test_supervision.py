@@ -34,4 +34,6 @@ def test_an_archive_does_not_start_among_files_that_pruning_would_delete(run, ga
     Path("cache/mine.txt").touch()
     refused = run("serve", "--upstream", gateway.url, "--port", 0, "--archive", ".", status=2, timeout=30)
     assert "cache/" in refused.stderr
+    Path("log.jsonl").write_text('{"messages": [{"role": "user", "content": "Hi"}], "response": "Hello."}')
+    assert "cache/" in run("import", "log.jsonl", "--archive", ".", status=2).stderr
     assert not Path("journal").exists()

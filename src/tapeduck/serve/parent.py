@@ -40,7 +40,6 @@ def serve(config: Config) -> None:
 
 def _prepare(folder: Folder, config: Config) -> None:
     """A plain DuckDB client sees live calls from the moment that the proxy answers."""
-    _refuse_foreign(folder)
     folder.create()
     if folder.database.exists():
         with suppress(database.Busy):
@@ -57,18 +56,6 @@ def _prepare(folder: Folder, config: Config) -> None:
                     schema.install_views(connection, folder.tail)
     except (OSError, duckdb.IOException) as error:
         log.error("Calls will be relayed, but the archive cannot be written just now: %s", error)
-
-
-def _refuse_foreign(folder: Folder) -> None:
-    """Pruning empties these folders, so an archive must not start where they hold someone's files."""
-    if folder.exists():
-        return
-    for part in (folder.cache, folder.damaged, folder.tail):
-        if part.is_dir() and any(part.iterdir()):
-            raise UsageError(
-                f"{folder.root} is no archive, and tapeduck would take {part.name}/ in it for its own. "
-                "Name a new folder with --archive."
-            )
 
 
 def _finish_under_old_rules(folder: Folder, config: Config) -> None:
