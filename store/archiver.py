@@ -17,7 +17,7 @@ from tapeduck.store.decoder import Decoder, undecoded
 from tapeduck.store.folder import FORMAT_VERSION, Folder
 from tapeduck.store.ids import new_id
 from tapeduck.store.journal.reader import Cursor, Entry, JournalReader, writers
-from tapeduck.store.journal.writer import live_writers
+from tapeduck.store.journal.writer import is_recording
 from tapeduck.store.losses import set_aside
 from tapeduck.store.pricing import Pricing
 from tapeduck.store.privacy.policy import Policy
@@ -79,7 +79,7 @@ class Archiver:
 
     def move(self, timeout: float, *, keep_tail: bool) -> None:
         """Raises Busy if a reader holds the file. Unless a proxy records, the views may then stand alone."""
-        keep_tail = keep_tail or any(writer.role == "proxy" for writer in live_writers(self.folder))
+        keep_tail = keep_tail or is_recording(self.folder)
         with database.writing(self.folder, timeout) as connection:
             move_tail(connection, self.folder)
             schema.install_views(connection, self.folder.tail if keep_tail else None)

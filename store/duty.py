@@ -1,13 +1,14 @@
 """Who does the archiver's work, and how the others wait for it.
 
 The archiver of `serve` holds the lock for as long as it runs. Any other command nudges it and waits,
-or does the work itself if the lock is free. A rewrite makes it step aside.
+or does the work itself if the lock is free. A rewrite makes it step aside. A command that stands in
+for it keeps its counts, and leaves word of what `serve` has yet to log.
 """
 
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -17,8 +18,11 @@ from msgspec import Struct
 from tapeduck.store.analyst import AnalystFactory
 from tapeduck.store.errors import TapeduckError
 from tapeduck.store.folder import Folder, open_private, replacing
+from tapeduck.store.journal.writer import is_recording
 from tapeduck.store.locks import FileLock, is_held
+from tapeduck.store.records import Call, Row
 from tapeduck.store.settings import StoreSettings
+from tapeduck.store.tally import tally
 
 if TYPE_CHECKING:
     from tapeduck.store.archiver import Archiver
@@ -28,6 +32,7 @@ log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 10.0
 """How long to wait for an archiver that shows no sign of progress."""
 MAX_HEALTHY_LAG_SECONDS = 60.0
+_MAX_UNLOGGED = 20_000
 
 
 class Report(Struct):
@@ -43,6 +48,9 @@ class Report(Struct):
     error: str | None = None
     counters: dict[str, float] = {}
     """For the metrics: see `tally.py`."""
+    unlogged_calls: list[str] = []
+    """The ids of calls that a command sealed while a proxy ran. Likewise the causes of losses."""
+    unlogged_losses: list[str] = []
 
 
 def archiver_lock(folder: Folder) -> FileLock:
@@ -113,15 +121,13 @@ def take_over(
     folder: Folder, settings: StoreSettings, analyst: AnalystFactory | None, timeout: float = 120.0
 ) -> Iterator["Archiver"]:
     """Becomes the archiver, making that of `serve` step aside meanwhile. The proxy goes on journalling."""
-    from tapeduck.store.archiver import Archiver
-
     folder.create()
     with handover_lock(folder).attempt(timeout) as asked, archiver_lock(folder).attempt(timeout) as mine:
         if not (asked and mine):
             raise TapeduckError(
                 f"Another tapeduck command is working on {folder.root}. Try again when it ends."
             )
-        with closing(Archiver(folder, settings, analyst)) as archiver:
+        with closing(_stand_in(folder, settings, analyst)) as archiver:
             yield archiver
 
 
@@ -138,13 +144,28 @@ def _is_behind(folder: Folder, move: bool) -> bool:
 
 
 def _settle(folder: Folder, settings: StoreSettings, analyst: AnalystFactory | None) -> None:
-    from tapeduck.store.archiver import Archiver  # pyarrow is slow to import, and most readers need none
     from tapeduck.store.database import Busy
 
-    with closing(Archiver(folder, settings, analyst)) as archiver:
+    with closing(_stand_in(folder, settings, analyst)) as archiver:
         archiver.seal_all()
         with suppress(Busy):
             archiver.move(0.5, keep_tail=False)
+
+
+def _stand_in(folder: Folder, settings: StoreSettings, analyst: AnalystFactory | None) -> "Archiver":
+    from tapeduck.store.archiver import Archiver  # pyarrow is slow to import, and most readers need none
+
+    def leave_word(calls: Sequence[Call], rows: Sequence[Row]) -> None:
+        if not is_recording(folder):
+            return
+        report = read_report(folder)
+        tally(report.counters, calls, rows)
+        report.unlogged_calls += [call.call_id for call in calls if call.source == "proxy"]
+        report.unlogged_losses += [row.values["cause"] for row in rows if row.table == "losses"]
+        del report.unlogged_calls[:-_MAX_UNLOGGED], report.unlogged_losses[:-_MAX_UNLOGGED]
+        write_report(folder, report)
+
+    return Archiver(folder, settings, analyst, leave_word)
 
 
 def _lag(report: Report) -> str:

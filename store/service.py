@@ -5,17 +5,19 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 
 import duckdb
 
 from tapeduck.store import duty
 from tapeduck.store.analyst import AnalystFactory
+from tapeduck.store.archive import Archive
 from tapeduck.store.archiver import Archiver
 from tapeduck.store.database import Busy
 from tapeduck.store.errors import TapeduckError
 from tapeduck.store.folder import Folder
+from tapeduck.store.ids import short_id
 from tapeduck.store.locks import is_held
 from tapeduck.store.records import Call, Row
 from tapeduck.store.settings import StoreSettings
@@ -29,6 +31,8 @@ _RETRY_SECONDS = 2.0
 _SLOWEST_SEAL_SECONDS = 30.0
 _FILES_BEFORE_SLOWING = 100
 _TAIL_BYTES = 64 << 20
+_PAGE_CALLS = 1000
+_FINDINGS = "SELECT call_id, kind, severity, detail FROM findings WHERE call_id IN (SELECT unnest(?))"
 
 
 class ArchiverService:
@@ -66,6 +70,7 @@ class ArchiverService:
         self._report = duty.read_report(self._folder)
         self._report.pid = os.getpid()
         with closing(Archiver(self._folder, self._settings, self._analyst, self._observe)) as archiver:
+            self._log_missed()
             seal_at = move_at = 0.0
             while not stop.wait(_POLL_SECONDS):
                 if self._is_wanted_elsewhere():
@@ -123,11 +128,34 @@ class ArchiverService:
 
     def _observe(self, calls: Sequence[Call], rows: Sequence[Row]) -> None:
         tally(self._report.counters, calls, rows)
-        for row in rows:
-            if row.table == "losses":
-                log.error("Recording is incomplete: %s.", row.values["cause"])
+        sealed = {call.call_id for call in calls}  # `check` also sends findings, about older calls
+        findings = [
+            (row.values["call_id"], found["kind"], found["severity"], found["detail"])
+            for row in rows
+            if row.table == "finding_rows" and row.values["call_id"] in sealed
+            for found in row.values["findings"]
+        ]
+        self._log(calls, findings, [row.values["cause"] for row in rows if row.table == "losses"])
+
+    def _log_missed(self) -> None:
+        """What commands sealed while this archiver was starting, or had stepped aside."""
+        ids, losses = self._report.unlogged_calls, self._report.unlogged_losses
+        if ids or losses:
+            self._report.unlogged_calls, self._report.unlogged_losses = [], []
+            self._publish()
+            archive = Archive(self._folder.root, self._settings)
+            self._log((), (), losses)
+            for at in range(0, len(ids), _PAGE_CALLS):
+                page = ids[at : at + _PAGE_CALLS]
+                self._log(archive.load(page, bodies=False), archive.query(_FINDINGS, [page]).rows, ())
+
+    def _log(self, calls: Sequence[Call], findings: Iterable[Sequence[str]], losses: Iterable[str]) -> None:
         if self._on_calls is not None:
             self._on_calls(calls)
+        for call_id, kind, severity, detail in findings:
+            log.info("%s %s (%s): %s", short_id(call_id), kind, severity, detail)
+        for cause in losses:
+            log.error("Recording is incomplete: %s.", cause)
 
     def _note_failure(self, error: Exception) -> None:
         if str(error) != self._report.error:

@@ -18,7 +18,6 @@ from tapeduck.replay.diagnose.settings import CheckSettings
 from tapeduck.replay.diagnose.tracker import Review, Tracker
 from tapeduck.store.archive import Archive
 from tapeduck.store.folder import Folder, open_private
-from tapeduck.store.ids import short_id
 from tapeduck.store.records import Call, Row
 from tapeduck.store.selection import Selection
 
@@ -120,8 +119,6 @@ def _report(reviews: Sequence[Review]) -> list[Row]:
         call_id = review.call.call_id
         if review.findings:
             rows[call_id] = finding_row(call_id, review.findings)
-        for finding in review.findings:
-            log.info("%s %s (%s): %s", short_id(call_id), finding.kind, finding.severity, finding.detail)
         for cleared in review.cleared:
             rows[cleared] = finding_row(cleared, [])
     return list(rows.values())

@@ -55,6 +55,10 @@ def live_writers(folder: Folder) -> list[Notice]:
     return [notice for name, notice in notices(folder).items() if is_held(lock_path(folder.journal, name))]
 
 
+def is_recording(folder: Folder) -> bool:
+    return any(writer.role == "proxy" for writer in live_writers(folder))
+
+
 class Journal:
     """Safe to use from several threads. If its files cannot be opened, it keeps trying."""
 

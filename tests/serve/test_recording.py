@@ -22,15 +22,15 @@ from tests.store.test_upkeep import held_open
 from tests.support import traffic
 from tests.support.files import traces
 from tests.support.gateway import send_chunks
-from tests.support.processes import is_alive, wait_for
+from tests.support.processes import freeze, is_alive, wait_for
 
 
-def ask(proxy, text="Hi", *, stream=False, **meta):
+def ask(proxy, said="Hi", *, stream=False, **meta):
     """Makes a call, and returns its id."""
     with openai.OpenAI(base_url=proxy.base_url, api_key="unused", max_retries=0) as sdk:
         raw = sdk.chat.completions.with_raw_response.create(
             model="gpt-4o",
-            messages=[traffic.user(text)],
+            messages=[traffic.user(said)] if isinstance(said, str) else said,
             stream=stream,
             extra_headers=tapeduck.headers(**meta),
         )
@@ -177,6 +177,31 @@ def test_a_stuck_or_dead_archiver_stalls_no_call(gateway, start, run, archive, m
     ask(proxy)
     wait_for(lambda: plain_count() == 2)
     assert "archiver ended with status -9" in proxy.log
+
+
+@pytest.mark.parametrize("command", [["sql", "SELECT 1"], ["forget", "--user", "u2", "--yes"]])
+def test_what_a_command_archives_is_logged_and_counted_all_the_same(gateway, start, run, archive, command):
+    traffic.record(archive, [traffic.chat([traffic.user("Earlier")], params={"user": "u2"})])
+    orphan = {"role": "tool", "tool_call_id": "call_1", "content": "42"}
+    proxy = start("serve", "--upstream", gateway.url)
+    pid = wait_for(lambda: duty.read_report(archive.folder).pid)
+    with duty.take_over(archive.folder, archive.settings, None):
+        freeze(pid)  # it is left without the lock, as when it has yet to start
+    try:
+        first, second = ask(proxy), ask(proxy, [traffic.user("Hi"), orphan])
+        with archive.journal("import") as journal:
+            journal.notice.lost = 1
+        run(*command)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+    metrics = httpx2.get(proxy.url + "/_tapeduck/metrics").text
+    assert 'tapeduck_calls_total{endpoint="chat",model="gpt-4o",outcome="ok"} 2.0' in metrics
+    assert 'tapeduck_findings_total{kind="tool_pairing",severity="error"} 1.0' in metrics
+    assert health(proxy)["lost_records"] == 1
+    assert proxy.stop() == 0
+    lines = f"{first[-12:]} POST", f"{second[-12:]} POST", f"{second[-12:]} tool_pairing", "is incomplete"
+    assert [proxy.log.count(line) for line in lines] == [1, 1, 1, 1]
 
 
 def test_a_reader_that_holds_the_file_costs_nothing(gateway, start, run, archive):

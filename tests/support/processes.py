@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -20,10 +21,17 @@ def wait_for(condition, timeout=60):
 
 
 def is_alive(pid):
-    state = subprocess.run(
-        ["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True
-    ).stdout.strip()
-    return bool(state) and not state.startswith("Z")
+    return _state(pid) not in ("", "Z")
+
+
+def freeze(pid):
+    os.kill(pid, signal.SIGSTOP)
+    wait_for(lambda: _state(pid) == "T")
+
+
+def _state(pid):
+    listed = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return listed.stdout.strip()[:1]
 
 
 class Server:
