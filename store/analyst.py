@@ -14,7 +14,7 @@ class Analyst(Protocol):
         """The same calls with their links filled in, and rows to archive with them.
 
         Calls come in the order in which they ended. Rows must not quote their text, for the calls
-        may yet be stripped of it.
+        may yet be stripped of it. A call's `request` may be only its frame: read its `messages`.
         """
 
     def sealed(self, batch: int) -> None:

@@ -30,7 +30,9 @@ log = logging.getLogger(__name__)
 
 Observer = Callable[[Sequence[Call], Sequence[Row]], None]
 
-_BATCH_BYTES = 48 << 20
+_BATCH_HELD_BYTES = 48 << 20
+_BATCH_READ_BYTES = 256 << 20
+_MESSAGE_REFERENCE_BYTES = 64
 _BATCH_ENTRIES = 2000
 
 
@@ -65,7 +67,7 @@ class Archiver:
             if isinstance(entry, Row):
                 rows.append(entry)
             else:
-                calls.append(self._admit(entry))
+                calls.append(entry)
             is_all &= not is_full
         if calls or rows:
             self._write(calls, rows)
@@ -107,7 +109,7 @@ class Archiver:
         files = self.folder.tail_files()
         return read_progress(files[-1]) if files and batch_of(files[-1]) > progress.batch else progress
 
-    def _entries(self, until: float) -> Iterator[tuple[Entry, bool]]:
+    def _entries(self, until: float) -> Iterator[tuple[Call | Row, bool]]:
         """In the order in which they ended. A full batch still takes what each reader has read ahead."""
         is_full = False
 
@@ -117,12 +119,20 @@ class Archiver:
                 if is_full:
                     return
 
-        size = 0
+        read = held = 0
+        parsed_before = self._decoder.parsed_bytes
         merged = heapq.merge(*map(until_full, self._readers.values()), key=itemgetter(0))
         for count, (_, entry) in enumerate(merged, start=1):
-            size += _size(entry)
-            is_full = size >= _BATCH_BYTES or count >= _BATCH_ENTRIES
-            yield entry, is_full
+            # Framing at once finds the body in the CPU's cache, and lets its resent history go.
+            taken = entry if isinstance(entry, Row) else self._decoder.framed(self._admit(entry))
+            read += _size(entry)
+            held += _size(taken) if isinstance(entry, Exchange) else 2 * _size(entry)
+            is_full = (
+                count >= _BATCH_ENTRIES
+                or read >= _BATCH_READ_BYTES
+                or held + self._decoder.parsed_bytes - parsed_before >= _BATCH_HELD_BYTES
+            )
+            yield taken, is_full
 
     def _admit(self, entry: Exchange | Call) -> Call:
         try:
@@ -182,5 +192,6 @@ def _size(entry: Entry) -> int:
     if isinstance(entry, Exchange):
         return len(entry.request) + sum(map(len, entry.chunks))
     if isinstance(entry, Call):
-        return len(entry.request or b"") + len(entry.response or b"")
+        references = _MESSAGE_REFERENCE_BYTES * len(entry.messages)
+        return len(entry.request or b"") + len(entry.response or b"") + references
     return sum(len(value) for value in entry.values.values() if isinstance(value, bytes | str))

@@ -14,11 +14,13 @@ from tapeduck.store.records import Call, Ending, Endpoint, Exchange, Headers, Ou
 from tapeduck.store.wire.compression import Undecodable, decompress, is_encoded
 from tapeduck.store.wire.credentials import mask_fields
 from tapeduck.store.wire.endpoints import classify, deployment
+from tapeduck.store.wire.frame import split
 from tapeduck.store.wire.jsontext import NotJSON, as_text, to_column
 from tapeduck.store.wire.messages import meaning_hash
 from tapeduck.store.wire.metadata import read_metadata
 from tapeduck.store.wire.reply import Reply, read_reply
 from tapeduck.store.wire.request import MessageCache, Request, read_request
+from tapeduck.store.wire.stems import SHORTEST
 
 STILL_ENCODED = "kept in its content encoding"
 """Ends the note on a body that could not be decompressed."""
@@ -38,6 +40,11 @@ class Decoder:
         self._pricing = pricing or Pricing()
         self._max_decoded_bytes = max_decoded_bytes
         self._messages = MessageCache()
+
+    @property
+    def parsed_bytes(self) -> int:
+        """The memory taken so far by messages that were not in the cache."""
+        return self._messages.parsed_bytes
 
     def decode(self, exchange: Exchange) -> Call:
         notes = list(exchange.notes)
@@ -122,6 +129,13 @@ class Decoder:
             chunk_ms=tuple(map(round, exchange.chunk_ms)) if paced else (),
             **_content(sent, request, params, received, reply),
         )
+
+    def framed(self, call: Call) -> Call:
+        """The call with only the frame of a long request. Quickest for the call that was decoded last."""
+        if call.request is None or len(call.request) < SHORTEST:
+            return call
+        span = self._messages.stems.span_in(call.request)
+        return replace(call, request=split(call.request, call.messages, call.tools, span))
 
     def with_bodies(self, call: Call, sent: bytes, received: bytes) -> Call:
         """The call with these bodies, and with all its text, messages and hashes taken from them."""

@@ -32,9 +32,7 @@ _read_headers = msgspec.json.Decoder(Headers).decode
 
 
 def call_row(call: Call, message_ids: list[int], tools_id: int | None) -> tuple[Any, ...]:
-    frame, separator = (
-        (None, None) if call.request is None else split(call.request, call.messages, call.tools)
-    )
+    frame = call.request and split(call.request, call.messages, call.tools)
     return (
         *astuple(call)[:_NOTES],
         call.notes or None,
@@ -43,7 +41,7 @@ def call_row(call: Call, message_ids: list[int], tools_id: int | None) -> tuple[
         call.reply_hashes,
         [astuple(made) for made in call.tool_calls],
         frame,
-        separator,
+        frame.separator if isinstance(frame, Frame) else None,
         call.response,
         _encode(call.request_headers),
         _encode(call.response_headers),
@@ -74,8 +72,7 @@ def read_call(row: Sequence[Any], pieces: Mapping[int, Message]) -> Call:
     values["tool_calls"] = tuple(ToolCall(**made) for made in values["tool_calls"])
     if "frame" in values:
         frame, separator = values.pop("frame"), values.pop("separator")
-        if frame is not None:
-            values["request"] = join(Frame(frame, separator and separator.encode()), messages, tools)
+        values["request"] = frame if separator is None else join(frame, separator.encode(), messages, tools)
         for name in ("request_headers", "response_headers"):
             values[name] = _read_headers(values[name])
         for name in ("chunk_sizes", "chunk_ms"):

@@ -55,9 +55,12 @@ class Server:
 
     def check_archived(self, call_ids: Sequence[str]) -> None:
         if self.archive is not None:
-            sql = "SELECT count(*) FROM calls WHERE outcome = 'ok' AND call_id IN (SELECT unnest(?))"
+            sql = """SELECT count(*) FROM calls
+                WHERE outcome = 'ok' AND notes IS NULL AND turn > 0 AND call_id IN (SELECT unnest(?))"""
             found = self.archive.query(sql, [list(call_ids)]).rows[0][0]
-            assert found == len(call_ids) > 0, f"{found} of {len(call_ids)} calls were archived"
+            assert found == len(call_ids) > 0, (
+                f"{found} of {len(call_ids)} calls were decoded, linked and archived"
+            )
 
 
 def free_port() -> int:

@@ -16,18 +16,17 @@ WHERE part = 'pieces' AND id IN (SELECT id FROM renamed WHERE id = kept)
 ORDER BY id;
 
 -- The files' ids are consecutive, so a list maps them: quicker than joining each message of each call.
-SET VARIABLE before_first = (SELECT min(id) - 1 FROM renamed);
-SET VARIABLE kept_ids = (
-    SELECT list(kept ORDER BY id)
-    FROM (SELECT unnest(range(min(id), max(id) + 1)) AS id FROM renamed) LEFT JOIN renamed USING (id)
-);
+-- It is in a table because DuckDB would copy a variable's list for every few rows.
+CREATE OR REPLACE TEMP TABLE lookup AS
+SELECT min(id) - 1 AS before_first, list(kept ORDER BY id) AS kept_ids
+FROM (SELECT unnest(range(min(id), max(id) + 1)) AS id FROM renamed) LEFT JOIN renamed USING (id);
 
 INSERT INTO store.call_rows
 SELECT {call_rows} FROM (
     SELECT * REPLACE (
-        [getvariable('kept_ids')[id - getvariable('before_first')] FOR id IN message_ids] AS message_ids,
-        getvariable('kept_ids')[tools_id - getvariable('before_first')] AS tools_id
+        [kept_ids[piece - before_first] FOR piece IN message_ids] AS message_ids,
+        kept_ids[tools_id - before_first] AS tools_id
     )
-    FROM moving WHERE part = 'call_rows'
+    FROM moving, lookup WHERE part = 'call_rows'
 )
 ORDER BY started_at;

@@ -15,45 +15,57 @@ HISTORY, TOOLS, INSTRUCTIONS = b"\x01", b"\x02", b"\x03"
 _SEPARATOR = re.compile(rb"\s*,\s*")
 
 
-class Frame(NamedTuple):
-    body: bytes
-    separator: bytes | None
-    """What stands between two messages. None if `body` is the whole request."""
+class Frame(bytes):
+    separator: bytes
+    """What stands between two messages."""
 
 
-def split(body: bytes, messages: Sequence[Message], tools: Message | None) -> Frame:
-    """Each part is replaced only where its exact bytes stand, so joining cannot go wrong."""
-    if not (messages or tools) or HISTORY in body or TOOLS in body or INSTRUCTIONS in body:
-        return Frame(body, None)
-    instructions, history = _parts(messages)
-    separator = b","
-    if history and (found := locate(body, history)):
-        start, end, separator = found
-        body = body[:start] + HISTORY + body[end:]
+class Span(NamedTuple):
+    """Where messages stand in a row, and the one separator between them."""
+
+    start: int
+    end: int
+    separator: bytes
+
+
+def split(body: bytes, messages: Sequence[Message], tools: Message | None, span: Span | None = None) -> bytes:
+    """The frame, or else the body whole. `span` is that of the history, if it has been located already.
+
+    Each part is replaced only where its exact bytes stand, so joining cannot go wrong.
+    """
+    if isinstance(body, Frame) or not (messages or tools):
+        return body
+    instructions, history = _parts(messages[:1] if span else messages)
+    span = span or (locate(body, history) if history else None)
+    start, end, separator = span or (0, 0, b",")
+    rest = body[:start] + body[end:]  # the history goes back in last, so it may hold anything
+    if HISTORY in rest or TOOLS in rest or INSTRUCTIONS in rest:
+        return body
+    if span:
+        body = rest[:start] + HISTORY + rest[start:]
     if tools and tools.raw:
         body = body.replace(tools.raw, TOOLS, 1)
     if instructions:
         body = body.replace(instructions, INSTRUCTIONS, 1)
-    return Frame(body, separator)
+    frame = Frame(body)
+    frame.separator = separator
+    return frame
 
 
-def locate(body: bytes, slices: Sequence[bytes], after: int = 0) -> tuple[int, int, bytes] | None:
-    """Where the slices stand in a row: the start, the end, and the one separator between them."""
+def locate(body: bytes, slices: Sequence[bytes], after: int = 0) -> Span | None:
     start = body.find(slices[0], after)
     if start < 0:
         return None
     gap = _SEPARATOR.match(body, start + len(slices[0]))
     separator = gap[0] if gap else b","
     joined = separator.join(slices)
-    return (start, start + len(joined), separator) if body.startswith(joined, start) else None
+    return Span(start, start + len(joined), separator) if body.startswith(joined, start) else None
 
 
-def join(frame: Frame, messages: Sequence[Message], tools: Message | None) -> bytes:
-    if frame.separator is None:
-        return frame.body
+def join(frame: bytes, separator: bytes, messages: Sequence[Message], tools: Message | None) -> bytes:
     instructions, history = _parts(messages)
-    body = frame.body.replace(INSTRUCTIONS, instructions).replace(TOOLS, (tools and tools.raw) or b"")
-    return body.replace(HISTORY, frame.separator.join(history))
+    body = frame.replace(INSTRUCTIONS, instructions).replace(TOOLS, (tools and tools.raw) or b"")
+    return body.replace(HISTORY, separator.join(history))
 
 
 def _parts(messages: Sequence[Message]) -> tuple[bytes, list[bytes]]:

@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
 from tapeduck.store.records import Endpoint, Message
-from tapeduck.store.wire.frame import locate
+from tapeduck.store.wire.frame import Span, locate
 from tapeduck.store.wire.jsontext import NotJSON, TooDeep, as_text, loads
 from tapeduck.store.wire.messages import TOOLS_ROLE, read_message, read_tools
 from tapeduck.store.wire.stems import NO_STEM, SHORTEST, Stem, Stems
@@ -41,7 +41,7 @@ class MessageCache:
     def __init__(self, capacity: int = 16 << 20) -> None:
         self.stems = Stems()
         self._capacity = capacity
-        self._size = 0
+        self._size = self.parsed_bytes = 0
         self._young: dict[bytes, Message] = {}
         self._old: dict[bytes, Message] = {}
 
@@ -53,10 +53,11 @@ class MessageCache:
         key = raw if role is None else role.encode() + raw
         if message := self._young.get(key):
             return message
-        message = self._old.get(key)
+        message, size = self._old.get(key), 2 * len(raw) + 400
         if message is None:
             message = read_tools(raw) if role == TOOLS_ROLE else read_message(raw, role or "user")
-        self._size += 2 * len(raw) + 400
+            self.parsed_bytes += size
+        self._size += size
         if self._size > self._capacity:
             self._old, self._young, self._size = self._young, {}, 0
         self._young[key] = message
@@ -96,7 +97,7 @@ def _slices(body: bytes, name: str | None, stem: Stem) -> tuple[dict[str, Raw], 
         fields = _fields(body)
         return fields, _elements(fields[name]) if name and _starts(fields.get(name), b"[") else [], stem
     # A marker stands in for the stem's messages. That it comes out first proves that they do.
-    shortened = b"".join([body[: stem.history_at], _STEM_MARKER, b",", body[len(stem.prefix) :]])
+    shortened = b"".join([body[: stem.span.start], _STEM_MARKER, b",", body[len(stem.prefix) :]])
     with suppress(NotJSON):
         fields, slices, _ = _slices(shortened, name, NO_STEM)
         if slices[:1] == [_STEM_MARKER]:
@@ -108,12 +109,13 @@ def _grown(stem: Stem, body: bytes, slices: list[bytes], history: list[Message])
     """The stem of this body."""
     known = len(stem.prefix)
     found = locate(body, slices, known) if len(slices) > 1 and len(body) > SHORTEST else None
-    if found is None or (known and found[0] != known):
+    if found is None or (known and (found.start, found.separator) != (known, stem.span.separator)):
         return stem
-    prefix = body[: found[1] - len(slices[-1])]
+    prefix = memoryview(body)[: found.end - len(slices[-1])]
     digest = stem.digest.copy()
-    digest.update(memoryview(prefix)[known:])
-    return Stem(prefix, stem.history_at or found[0], history[:-1], digest)
+    digest.update(prefix[known:])
+    span = Span(stem.span.start or found.start, found.end, found.separator)
+    return Stem(body, prefix, span, history[:-1], digest)
 
 
 def _starts(raw: Raw | None, opener: bytes) -> bool:

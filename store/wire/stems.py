@@ -8,21 +8,23 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from tapeduck.store.records import Message
+from tapeduck.store.wire.frame import Span
 
 SHORTEST = 8 << 10
 _STEP, _SAMPLE, _PROBES = 1024, 64, 64
 
 
 class Stem(NamedTuple):
-    prefix: bytes
-    history_at: int
-    """The offset of the first message."""
+    body: bytes
+    prefix: memoryview
+    span: Span
+    """Of all the messages in that body, its last one too."""
     messages: list[Message]
     digest: Any
     """SHA-256, having read `prefix`."""
 
 
-NO_STEM = Stem(b"", 0, [], sha256())
+NO_STEM = Stem(b"", memoryview(b""), Span(0, 0, b""), [], sha256())
 
 
 class Stems:
@@ -43,13 +45,18 @@ class Stems:
 
     def put(self, stem: Stem) -> None:
         end = len(stem.prefix) - len(stem.prefix) % _STEP
-        key = end, stem.prefix[end - _SAMPLE : end]
+        key = end, stem.body[end - _SAMPLE : end]
         if key in self._stems:
             self._remove(key)
         self._stems[key] = stem
-        self._room -= len(stem.prefix)
+        self._room -= len(stem.body)
         while self._room < 0:
             self._remove(next(iter(self._stems)))
 
+    def span_in(self, body: bytes) -> Span | None:
+        """Where the history stands in this very body, if it was the last to leave a stem."""
+        last = next(reversed(self._stems.values()), NO_STEM)
+        return last.span if last.body is body else None
+
     def _remove(self, key: tuple[int, bytes]) -> None:
-        self._room += len(self._stems.pop(key).prefix)
+        self._room += len(self._stems.pop(key).body)

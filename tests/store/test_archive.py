@@ -14,7 +14,8 @@ from tapeduck.store.decoder import Decoder
 from tapeduck.store.errors import UsageError
 from tapeduck.store.rows import CALL_FIELDS
 from tapeduck.store.selection import Selection
-from tapeduck.store.wire.frame import join, split
+from tapeduck.store.wire.frame import split
+from tests.store.test_decoding import rejoined
 from tests.store.test_journal import write_calls
 from tests.support.corpus import turns
 from tests.support.traffic import assistant, chat, completion, exchange, record, stream, system, user
@@ -91,7 +92,7 @@ def test_any_request_splits_and_rejoins_exactly(items, path, data):
     body = ("{" + ",".join(data.draw(st.permutations(fields))) + "}").encode()
     call = Decoder().decode(exchange(body, b"", path=path))
     assert len(call.messages) >= len(items)
-    assert join(split(body, call.messages, call.tools), call.messages, call.tools) == body
+    assert rejoined(replace(call, request=split(body, call.messages, call.tools))) == body
 
 
 def test_a_resent_history_is_stored_once(bare, agent_conversations):

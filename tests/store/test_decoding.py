@@ -13,6 +13,7 @@ from tapeduck.store.records import ToolCall
 from tapeduck.store.settings import ModelFacts
 from tapeduck.store.wire import sse
 from tapeduck.store.wire.compression import zstd
+from tapeduck.store.wire.frame import Frame, join
 from tests.support.traffic import assistant, chat, completion, delta, event, exchange, stream, user
 
 ASK = {"model": "gpt-4o", "messages": [user("Hi")]}
@@ -318,3 +319,23 @@ def test_remembering_earlier_requests_never_changes_what_a_request_means(steps, 
         sent = exchange(body[:-3] if step == "break" else body, completion("Hi"))
         assert remembering.decode(sent) == Decoder().decode(sent)
         assert remembering.decode(sent).request_sha256 == hashlib.sha256(sent.request).hexdigest()
+        assert rejoined(remembering.framed(remembering.decode(sent))) == sent.request
+
+
+def rejoined(call):
+    frame = call.request
+    return join(frame, frame.separator, call.messages, call.tools) if isinstance(frame, Frame) else frame
+
+
+@pytest.mark.parametrize("gaps", [(",", ","), (",", ", "), (" ,", ",")])
+@pytest.mark.parametrize("head", ['"messages":', '"instructions":"Be brief.","tools":[{}],"input":'])
+def test_a_history_that_grows_is_framed_exactly_whatever_stands_between_its_messages(head, gaps):
+    decoder, history = Decoder(), json.dumps(user("x" * 9000))
+    path = "/v1/responses" if "input" in head else "/v1/chat/completions"
+    for gap in gaps:
+        for _ in range(2):
+            history += f"{gap}{json.dumps(assistant('ok'))}{gap}{json.dumps(user('and?'))}"
+            body = f"{{{head}[{history}]}}".encode()
+            call = decoder.framed(decoder.decode(exchange(body, b"", path=path)))
+            assert rejoined(call) == body
+            assert (len(call.request) < 100) == (gap == gaps[0])

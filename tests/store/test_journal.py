@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tapeduck.proxy.recorder import Recorder
 from tapeduck.proxy.tape import Tape
-from tapeduck.store import archiver
+from tapeduck.store import archiver, duty
 from tapeduck.store.errors import UsageError
 from tapeduck.store.journal import reader, writer
 from tapeduck.store.journal.format import Damage, Kind, Record, RequestHead, pack, scan
@@ -120,6 +120,27 @@ def test_full_batches_from_several_writers_lose_and_repeat_nothing(archive, monk
     for recorder in recorders:
         recorder.close()
     assert len(summary(archive)) == 27
+
+
+@pytest.mark.parametrize(
+    ("limit", "is_resent", "batches"),
+    [("_BATCH_HELD_BYTES", True, 1), ("_BATCH_HELD_BYTES", False, 5), ("_BATCH_READ_BYTES", True, 2)],
+)
+def test_a_batch_is_bounded_by_what_it_holds_and_reads(archive, monkeypatch, limit, is_resent, batches):
+    monkeypatch.setattr(archiver, limit, 100_000)
+    archive.folder.create()
+    recorder, sent = Recorder(Journal(archive.folder, "proxy")), []
+    for number in range(10):
+        text = ("same" if is_resent else f"{number:4}") * (5000 if is_resent else 7500)
+        sent.append(traffic.as_bytes({"messages": [traffic.user(text), traffic.user(str(number))]}))
+        tape = Tape(recorder, RequestHead("POST", "/v1/chat/completions", None, None, ()), [], 1 << 30)
+        tape.request(sent[-1], last=True)
+        tape.response(200, (), traffic.as_bytes(traffic.completion("Hello.")))
+    recorder.close()
+    with duty.take_over(archive.folder, archive.settings, None) as working:
+        working.seal_all()
+        assert len(archive.folder.tail_files()) == batches
+    assert [call.request for call in archive.calls()] == sent
 
 
 def test_a_journal_from_a_newer_version_is_refused_and_kept(archive):
