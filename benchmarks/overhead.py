@@ -9,6 +9,7 @@ from benchmarks.rig.load import Tally, send
 from benchmarks.rig.processes import Server
 
 ROUNDS = 5
+CPU_ROUNDS = 15  # on a shared host, one round's ratio is off by up to a quarter
 
 Traffic = Callable[[], Iterator[texts.Request]]
 Work = Callable[[Server], Tally]
@@ -26,8 +27,9 @@ def measured(server: Server, work: Work) -> tuple[Tally, float]:
 
 def report(name: str, rounds: list[tuple[float, float]]) -> None:
     floor, ours = (median(side) * 1000 for side in zip(*rounds, strict=True))
-    ratio = median(ours / floor for floor, ours in rounds)
-    print(f"| {name} | {floor:.3f} ms | {ours:.3f} ms | {ratio:.2f}× |", flush=True)
+    ratios = [ours / floor for floor, ours in rounds]
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    print(f"| {name} | {floor:.3f} ms | {ours:.3f} ms | {median(ratios):.2f}× | {spread} |", flush=True)
 
 
 def latency(name: str, traffic: Traffic, calls: int, gateway: Server, relays: list[Server]) -> None:
@@ -44,7 +46,7 @@ def latency(name: str, traffic: Traffic, calls: int, gateway: Server, relays: li
 def cpu(name: str, traffic: Traffic, calls: int, relays: list[Server]) -> None:
     rounds = [
         [measured(server, lambda s: send(s.port, traffic, calls, 32))[1] for server in relays]
-        for _ in range(ROUNDS)
+        for _ in range(CPU_ROUNDS)
     ]
     report(f"CPU a call at 32 concurrent, {name}", [(floor, ours) for floor, ours in rounds])
 
@@ -60,7 +62,7 @@ def streams(relays: list[Server]) -> None:
 
 
 def main(only: list[str]) -> None:
-    print("| Work | Floor | tapeduck | Ratio |\n|---|---|---|---|")
+    print("| Work | Floor | tapeduck | Ratio | Its range |\n|---|---|---|---|---|")
     with (
         processes.gateway() as gateway,
         processes.floor(gateway) as floor,
