@@ -15,7 +15,7 @@ test-scale: .venv/.dev .venv/.scale
 	$(BIN)/pytest -m scale tests/scale
 
 bench: .venv/.dev
-	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; echo; done
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || failed=1; echo; done; exit $${failed:-0}
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
