@@ -1,9 +1,11 @@
 """A request on its way to being sent again. Each step towards the wire makes one draft from another."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from tapeduck.store.records import Endpoint
+from tapeduck.store.wire.jsontext import dumps
 
 Item = dict[str, Any]
 """A chat message, or an item of a Responses `input`."""
@@ -24,6 +26,10 @@ class Draft:
     """Shared between drafts, so never changed in place."""
     adjustments: tuple[str, ...] = ()
 
+    @cached_property
+    def encoded(self) -> bytes:
+        return dumps(self.body)
+
     @property
     def has_items(self) -> bool:
         return self.endpoint in _ITEMS_FIELD
@@ -36,6 +42,8 @@ class Draft:
         return self if items == self.items else self.with_fields(**{_ITEMS_FIELD[self.endpoint]: items})
 
     def with_fields(self, /, **fields: Any) -> "Draft":
+        if all(name in self.body and self.body[name] is value for name, value in fields.items()):
+            return self
         return Draft(self.endpoint, self.body | fields, self.adjustments)
 
     def without(self, *names: str) -> "Draft":

@@ -14,7 +14,6 @@ from tapeduck.replay.sending.sender import Sender
 from tapeduck.replay.sending.targets import Target
 from tapeduck.store.pricing import Pricing
 from tapeduck.store.records import Call
-from tapeduck.store.wire.jsontext import dumps
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Courier:
 
     async def ask(self, errand: Errand, draft: Draft) -> Answer:
         draft = self._sender.make_safe(draft, errand.target)
-        body = dumps(draft.body)
+        body = draft.encoded
         digest = sha256(body).hexdigest()
         key = errand.key(digest)
         while twin := self._in_flight.get(key):

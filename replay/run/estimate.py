@@ -14,7 +14,6 @@ from tapeduck.replay.run.trial import Trials
 from tapeduck.replay.sending.answer import Answer
 from tapeduck.replay.sending.sender import Sender
 from tapeduck.store.archive import Archive
-from tapeduck.store.wire.jsontext import dumps
 from tapeduck.store.wire.reply import Reply
 
 _SUMMARY_TOKENS = 250
@@ -58,7 +57,7 @@ class _Rehearsal:
 
     async def ask(self, errand: Errand, draft: Draft) -> Answer:
         draft = self._sender.make_safe(draft, errand.target)
-        body, recording = dumps(draft.body), self.jobs[errand.call.call_id].recording
+        body, recording = draft.encoded, self.jobs[errand.call.call_id].recording
         assert isinstance(recording, Recording)
         digest = sha256(body).hexdigest()
         reply = recording.reply
@@ -93,7 +92,7 @@ def _tokens(draft: Draft, size: int, recording: Recording, reply: Reply) -> tupl
     """The recorded counts, scaled to the new request, or else a guess from sizes."""
     sent = size / BYTES_PER_TOKEN
     if reply.input_tokens is not None:
-        growth = size / len(dumps(recording.draft.body))
+        growth = size / len(recording.draft.encoded)
         sent = reply.input_tokens * (1 if abs(size - size / growth) < 64 else growth)
     written = len(reply.text or "") + sum(len(call.arguments or "") for call in reply.tool_calls)
     made = written // BYTES_PER_TOKEN if reply.output_tokens is None else reply.output_tokens

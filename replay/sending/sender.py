@@ -20,7 +20,7 @@ from tapeduck.replay.sending.safety import make_safe
 from tapeduck.replay.sending.targets import Destinations, Target
 from tapeduck.replay.settings import ReplayConfig
 from tapeduck.store.archive import Archive
-from tapeduck.store.wire.jsontext import as_object, as_text, dumps
+from tapeduck.store.wire.jsontext import as_object, as_text
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,7 @@ class Sender:
         for known in fixes:
             draft = known.apply(draft)
         while True:
-            body = dumps(draft.body)
+            body = draft.encoded
             response = await self._persist(target, draft, body)
             answer = read_answer(draft, target, body, response.status, response.body, self._pricing)
             answer.duration_ms, answer.error = response.duration_ms, response.failure or answer.error
