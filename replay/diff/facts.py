@@ -12,13 +12,10 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from tapeduck.replay.diff.numbers import MONEY, NUMBER, read_number, without_list_numbers
+from tapeduck.replay.diff.ranges import MONTH, with_whole_ranges
 from tapeduck.replay.diff.words import quoted
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_MONTH = (
-    r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?|Sep(?:t|tember)?"
-    r"|Oct(?:ober)?|Nov(?:ember)?|Dec(?:ember)?)"
-)
 _WEEKDAY = r"(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day"
 _TAKEN = "\0"
 
@@ -34,8 +31,8 @@ _PHONE = re.compile(r"(?<![\w-])(?:\(\d{3}\) ?|\d{3}[-.])\d{3}[-.]\d{4}(?![\w-])
 _DATE = re.compile(
     rf"(?=[\dJFMASONDTW])(?:{_WEEKDAY},? (?:the )?)?"  # beside a date, the weekday adds nothing
     r"(?:(?<![\d-])(?P<y>\d{4})[-/年](?P<m>\d\d?)[-/月](?P<d>\d\d?)(?:T(?=\d)|日|(?![\d-]))"
-    rf"|\b(?P<m2>{_MONTH})\.? (?P<d2>\d\d?)(?:st|nd|rd|th)?\b(?:,? (?P<y2>\d{{4}})\b)?"
-    rf"|\b(?P<d3>\d\d?)(?:st|nd|rd|th)? (?:of )?(?P<m3>{_MONTH})\b(?:,? (?P<y3>\d{{4}})\b)?"
+    rf"|\b(?P<m2>{MONTH})\.? (?P<d2>\d\d?)(?:st|nd|rd|th)?\b(?:,? (?P<y2>\d{{4}})\b)?"
+    rf"|\b(?P<d3>\d\d?)(?:st|nd|rd|th)? (?:of )?(?P<m3>{MONTH})\b(?:,? (?P<y3>\d{{4}})\b)?"
     r"|\b(?P<a>\d\d?)/(?P<b>\d\d?)/(?P<c>\d{2,4})\b)",
     re.ASCII,
 )
@@ -93,7 +90,7 @@ def read_facts(text: str) -> tuple[list[Fact], str]:
     """The facts in order, and the text that is left around them."""
     if not text.isascii():
         text = unicodedata.normalize("NFKC", _THIN_GAP.sub("", _POWER.sub("^", text)))
-    rest = text = without_list_numbers(text)
+    rest = text = with_whole_ranges(without_list_numbers(text))
     facts: list[Fact] = []
     for kind, hint, pattern, read in _KINDS:
         kept, end = [], 0

@@ -17,6 +17,7 @@ _UNIT_SPELLINGS = (
 )
 _UNITS = {name: names.split("/")[0] for names in _UNIT_SPELLINGS.split() for name in names.split("/")}
 del _UNITS["$"], _UNITS["£"], _UNITS["pound"]  # the first two stand in front; a pound may be either
+UNIT = "|".join(_UNITS)
 
 _BELOW_100 = rf"(?:{'|'.join(_SPELLED)})(?:(?<=ty)[- ](?:{'|'.join(_SMALL.split()[1:10])}))?\b"
 _ANY_LARGE = rf" (?:{'|'.join(_LARGE)})\b"
@@ -27,7 +28,7 @@ NUMBER = re.compile(
     r"(?:(?P<digits>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
     rf"(?P<scale> ?(?:k|bn|{'|'.join(_LARGE)})\b| ?[万亿]|(?(symbol)[mb]\b|(?!)))?"
     rf"|\b(?P<words>{_BELOW_100}(?:(?:{_ANY_LARGE}){{1,2}}(?:(?: and)? {_BELOW_100})?){{0,6}}))"
-    rf"(?:[ -]?(?:business |working |degrees )?(?P<unit>{'|'.join(_UNITS)})(?:s?\b|(?<=[%€])))?",
+    rf"(?:[ -]?(?:business |working |degrees )?(?P<unit>{UNIT})(?:s?\b|(?<=[%€])))?",
     re.IGNORECASE,
 )
 MONEY = re.compile(rf"(?=[-−–]?[$€£¥₹]){NUMBER.pattern}", re.IGNORECASE)
