@@ -126,17 +126,19 @@ class Archive:
         raise UsageError(f"No {kind} has an id that ends with {text!r}. `{_LISTS[kind]}` lists them.")
 
     def resolve(self, selection: Selection) -> Selection:
-        """The selection with its ids as the archive has them, ready for `Selection.query`."""
+        """The selection with its ids and text as the archive has them, ready for `Selection.query`."""
         if selection.conversation is not None:
             whole = self.find_id("conversation", selection.conversation)
             selection = replace(selection, conversation=whole or selection.conversation)
         if selection.user is not None and (stored := self.spellings(selection.user)[-1]) != selection.user:
             found = self.query("SELECT 1 FROM calls WHERE user_id = ? LIMIT 1", [stored]).rows
             selection = replace(selection, user=stored) if found else selection
+        if selection.text is not None and (stored := self.spellings(selection.text)[-1]) != selection.text:
+            selection = replace(selection, redacted_text=stored)
         return selection
 
     def spellings(self, name: str) -> list[str]:
-        """An app's id for a user or conversation, and what the redaction rules make of it."""
+        """An app's id or a text to look for, and what the redaction rules make of it."""
         privacy = self.settings.privacy
         if not needs_redaction(name, privacy):  # then the salt, which this shell may lack, is not needed
             return [name]

@@ -11,6 +11,7 @@ from tapeduck.store.settings import parse_duration
 MIN_ENDING = 4
 """The shortest ending that may stand for an id."""
 
+_TEXTS = ("text", "redacted_text")
 _TEXT_SEARCH = """(
     contains(lower(reply_text), lower($text)) OR contains(lower(error), lower($text))
     OR call_id IN (
@@ -39,6 +40,8 @@ class Selection:
     tags: Sequence[tuple[str, str]] = ()
     text: str | None = None
     """Found, in any case, in a message, the reply, a tool call or the error."""
+    redacted_text: str | None = None
+    """What the redaction rules make of `text`. A call with either is found."""
     where: str | None = None
     """A SQL condition on the `calls` view. It is run as written, so it must come from the operator."""
     limit: int | None = None
@@ -54,10 +57,12 @@ class Selection:
             "code_version": """(code_version = $code_version OR (code_version ^@ $code_version
                 AND regexp_full_match($code_version, '[0-9a-f]{7,}')))""",
             "model": "$model IN (model, response_model)",
-            "text": _TEXT_SEARCH,
         }
         values = {name: value for name in simple if (value := getattr(self, name)) is not None}
         clauses = [simple[name] for name in values]
+        if texts := {name: text for name in _TEXTS if (text := getattr(self, name)) is not None}:
+            clauses.append(f"({' OR '.join(_TEXT_SEARCH.replace('$text', '$' + name) for name in texts)})")
+            values |= texts
         for index, (key, value) in enumerate(self.tags):
             clauses.append(f"(tags ->> $key{index}) = $tag{index}")
             values |= {f"key{index}": "/" + key.replace("~", "~0").replace("/", "~1"), f"tag{index}": value}

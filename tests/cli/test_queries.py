@@ -9,8 +9,10 @@ from pathlib import Path
 import duckdb
 import pytest
 
+from tapeduck.config import load_config
 from tapeduck.store.errors import UsageError
 from tapeduck.store.selection import parse_when
+from tapeduck.wiring import archive_for
 from tests.support.traffic import chat, record, user
 
 HOSTILE = "=1+1 [red]\x1b]0;title\x07\x9b31m\u202e :smile: [/x]"
@@ -32,6 +34,17 @@ def test_recorded_text_stays_text_in_the_terminal(call_id, run):
         printed = run(*command).stdout
         assert "=1+1 [red]" in printed
         assert not set(printed) & set("\x1b\x07\x9b\u202e")
+
+
+def test_a_search_finds_a_value_whether_or_not_it_was_redacted(archive, run):
+    record(archive, [chat([user("I am bob@example.com")])])
+    Path("config.toml").write_text('[privacy]\nredact = ["emails"]')
+    texts = ["Write to bob@example.com", "Write to eve@example.com"]
+    record(archive_for(load_config()), [chat([user(text)]) for text in texts])
+
+    found = json.loads(run("calls", "bob@example.com", "--format", "json").stdout)
+
+    assert [call["redacted"] for call in found] == [False, True]
 
 
 def test_any_locale_prints_any_text(archive, run):
