@@ -13,6 +13,10 @@ from tapeduck.store.journal.writer import Notice, live_writers, notices
 from tapeduck.store.locks import file_holder
 from tapeduck.store.upkeep.sizing import TierSize, measure_tiers
 
+_UNCOSTED = """
+    SELECT count(*) - count(input_tokens), count(input_tokens) FROM calls
+    WHERE cost_usd IS NULL AND outcome = 'ok' AND endpoint != 'other'"""
+
 
 @dataclass(frozen=True)
 class Status:
@@ -22,6 +26,9 @@ class Status:
     first_call_at: datetime | None
     last_call_at: datetime | None
     outcomes: dict[str, int]
+    calls_without_usage: int
+    calls_without_price: int
+    """Answered model calls that a sum of `cost_usd` leaves out, by the reason."""
     bytes: dict[str, int]
     """On disk, by part of the folder."""
     tail_files: int
@@ -55,6 +62,7 @@ def read_status(archive: Archive) -> Status:
         outcomes = connection.execute(
             "SELECT outcome, count(*) FROM calls GROUP BY ALL ORDER BY 2 DESC"
         ).fetchall()
+        uncosted: Any = connection.execute(_UNCOSTED).fetchone()
         losses = connection.execute("SELECT lost_calls, cause FROM losses ORDER BY noticed_at").fetchall()
     parts = {"tail": folder.tail, "journal": folder.journal, "cache": folder.cache, "damaged": folder.damaged}
     return Status(
@@ -64,6 +72,8 @@ def read_status(archive: Archive) -> Status:
         first_call_at=span[1],
         last_call_at=span[2],
         outcomes=dict(outcomes),
+        calls_without_usage=uncosted[0],
+        calls_without_price=uncosted[1],
         bytes={"tables": _size(folder.database)}
         | {name: sum(map(_size, p.glob("*"))) for name, p in parts.items()},
         tail_files=len(folder.tail_files()),

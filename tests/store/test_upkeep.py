@@ -16,7 +16,7 @@ from tests.store.test_crashes import die_in
 from tests.store.test_journal import begin, write_calls
 from tests.support.corpus import turns
 from tests.support.files import traces
-from tests.support.traffic import assistant, chat, exchange, record, system, user
+from tests.support.traffic import assistant, chat, completion, exchange, record, system, user
 
 PROMPT, SECRET = system("You are the shop's assistant."), "My card ends in 9921, keep that quiet"
 
@@ -234,6 +234,17 @@ def test_status_tells_the_tiers_apart_on_a_few_calls(archive, run, agent_convers
     record(archive, [chat(*turn) for turn in turns(agent_conversations[0])])
     full, metadata = json.loads(run("status", "--format", "json").stdout)["tiers"]
     assert 0 < metadata["bytes_per_call"] < full["bytes_per_call"] < 4000
+
+
+def test_status_counts_the_calls_that_a_sum_of_costs_leaves_out(archive, run):
+    unmetered = exchange({"model": "gpt-4o", "messages": [user("Hi")]}, completion("Hello.", usage=None))
+    unpriced = [chat([user("Hi")], model="home-made") for _ in range(2)]
+    record(archive, [chat([user("Hi")]), chat([user("Hi")], status=500), unmetered, *unpriced])
+
+    shown = " ".join(run("status").stdout.split())
+
+    assert "no usage 1 call;" in shown
+    assert "no price 2 calls;" in shown
 
 
 def test_status_and_verify_say_what_they_do_not_know(shop, run):

@@ -42,6 +42,10 @@ def _lines(status: "Status") -> Iterator[tuple[str, str | None]]:
     if status.first_call_at and status.last_call_at:
         first, last = status.first_call_at.astimezone(), status.last_call_at.astimezone()
         yield "period", f"{first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M}"
+    if count := status.calls_without_usage:
+        yield "no usage", f"{count_of(count, 'call')}; a chat stream needs stream_options.include_usage"
+    if count := status.calls_without_price:
+        yield "no price", f"{count_of(count, 'call')}; give the prices under [models] for later ones"
     yield "on disk", ", ".join(f"{part} {size_of(size)}" for part, size in status.bytes.items() if size)
     if not status.writers:
         yield "recording", "no"
