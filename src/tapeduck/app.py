@@ -59,7 +59,11 @@ def git_commit(path: str | os.PathLike[str] = ".") -> str | None:
 
 @cache
 def _commit_at_start() -> str | None:
-    return git_commit()
+    if (commit := git_commit()) is None:
+        import logging
+
+        logging.getLogger("tapeduck").warning("code_version=True finds no git commit here. Pass a version.")
+    return commit
 
 
 def _text(value: str) -> str:

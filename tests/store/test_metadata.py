@@ -40,6 +40,12 @@ def test_the_helper_never_fails_a_call():
     assert len(meta.notes) == 2
 
 
+def test_the_helper_says_once_that_it_finds_no_commit():
+    code = "import tapeduck; print([tapeduck.headers(code_version=True) for _ in range(2)])"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr.count("no git commit")) == ("[{}, {}]\n", 1)
+
+
 def test_the_helper_imports_nothing_heavy():
     code = "import sys, tapeduck; tapeduck.headers(user='u'); print(*sys.modules)"
     loaded = subprocess.run(
