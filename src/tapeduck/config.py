@@ -80,7 +80,9 @@ def _warn_of_misspelt(variables: Mapping[str, str]) -> None:
     for name in os.environ:
         # A secret may well be in TAPEDUCK_PROXY_TOKEN, which token_env names.
         if name.startswith("TAPEDUCK_") and name not in variables and f"{name}_ENV" not in variables:
-            for near in difflib.get_close_matches(name.removeprefix("TAPEDUCK_"), known, n=1, cutoff=0.9):
+            short = name.removeprefix("TAPEDUCK_")
+            shuffled = [other for other in known if sorted(other) == sorted(short)]
+            for near in shuffled[:1] or difflib.get_close_matches(short, known, n=1, cutoff=0.9):
                 log.warning("%s is no setting, and is ignored. Did you mean TAPEDUCK_%s?", name, near)
 
 

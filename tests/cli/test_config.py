@@ -73,9 +73,12 @@ def test_an_empty_flag_is_refused():
         load_config(flags={"archive": ""})
 
 
-def test_a_misspelt_variable_is_named(monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("written", "meant"), [("PRIVACY_REDACTS", "PRIVACY_REDACT"), ("UPSTRAEM", "UPSTREAM"), ("PROT", "PORT")]
+)
+def test_a_misspelt_variable_is_named(monkeypatch, caplog, written, meant):
     monkeypatch.setenv("TAPEDUCK_PROXY_TOKEN", "a secret that token_env names")
-    monkeypatch.setenv("TAPEDUCK_PRIVACY_REDACTS", '["keys"]')
+    monkeypatch.setenv(f"TAPEDUCK_{written}", '["keys"]')
     load_config()
     (warning,) = caplog.messages
-    assert "Did you mean TAPEDUCK_PRIVACY_REDACT?" in warning
+    assert f"Did you mean TAPEDUCK_{meant}?" in warning
