@@ -17,7 +17,8 @@ RESULTS = f"""
         FROM (FROM own UNION ALL FROM borrowed) AS r
         JOIN (
             SELECT call_id, started_at, {CLUSTER} AS cluster, turn, upstream, response_model, source,
-                redacted, request_sha256, request_bytes, input_tokens, output_tokens, cost_usd, duration_ms
+                redacted, request_sha256, request_bytes, message_count, input_tokens, output_tokens,
+                cost_usd, duration_ms
             FROM calls
         ) AS c USING (call_id)
     )"""
@@ -44,10 +45,19 @@ SUMMARIES = f"""
     SELECT model, {_usage("", "error IS NULL")} FROM store.all_result_rows
     WHERE run_id = $run AND purpose = 'summary' GROUP BY ALL"""
 
-# A stream without `include_usage`, or an imported log, has no token counts. The request's size stands in.
-UNWINDOWED = """
+# A stream without `include_usage`, or an imported log, has no token counts. The request's size stands in,
+# unless the window left every message in: then the sizes differ only by parameters and JSON style.
+_SENT_MESSAGES = """coalesce(
+    json_array_length(decode(request), '$.messages'),
+    json_array_length(decode(request), '$.input') + (decode(request) ->> 'instructions' IS NOT NULL)::INTEGER
+)"""
+UNWINDOWED = f"""
     SELECT model, any_value(coalesce(response_model, model)), any_value(upstream),
-        avg(coalesce(recorded.input_tokens, input_tokens * recorded.request_bytes / octet_length(request))),
+        avg(CASE
+            WHEN recorded.input_tokens IS NOT NULL THEN recorded.input_tokens
+            WHEN recorded.message_count = {_SENT_MESSAGES} THEN input_tokens
+            ELSE input_tokens * recorded.request_bytes / octet_length(request)
+        END),
         avg(coalesce(recorded.output_tokens, output_tokens)), count(*)
     FROM results WHERE answered AND NOT is_control GROUP BY model"""
 

@@ -216,6 +216,22 @@ def test_a_saving_is_estimated_where_the_recording_has_no_usage(archive, gateway
     assert re.search(r"saved an estimated 9\d\.\d% of input tokens and an estimated \d+\.\d% of cost", shown)
 
 
+def test_a_window_that_drops_nothing_saves_nothing_whatever_the_json_style(archive, gateway, command):
+    history = [user("会話" * 100), assistant("Yes."), user("Well?")]
+    chat = {"model": "gpt-4o", "messages": history}
+    unmetered = response("resp_1", output_message("Hello.")) | {"usage": None}
+    calls = [
+        traffic.exchange(chat, traffic.completion("Hello.", usage=None), upstream=gateway.url),
+        responses_call(gateway, {"instructions": "Be brief.", "input": history}, unmetered),
+    ]
+    traffic.record(archive, calls)
+    answering(gateway, lambda body: "Hello.")
+
+    shown = " ".join(command("replay", "--window", "full").stdout.split())
+
+    assert "saved an estimated 0.0% of input tokens" in shown
+
+
 @pytest.mark.parametrize(
     ("flag", "text", "complaint"),
     [("--system-prompt", " \n", "is empty"), ("--tools", '[{"name": "f"}]', "'f' has no type")],
