@@ -1,7 +1,7 @@
 """What linking and checking cost: for each call as the archive grows, and for one very long conversation.
 
 Run from the repository's root: python -m benchmarks.history_scale [--calls N] [--turns N]
-Times are CPU time of the analyst alone, with its index on disk, in batches as the archiver makes them.
+Times are CPU time of the linking alone, with its index on disk, in batches as the archiver makes them.
 """
 
 import argparse
@@ -15,13 +15,13 @@ from functools import cache
 from itertools import count, islice
 from statistics import fmean
 
-from tapeduck.replay.diagnose.audit import check_archive
-from tapeduck.replay.diagnose.live import LiveAnalyst
-from tapeduck.replay.diagnose.settings import CheckSettings
+from tapeduck.diagnose.audit import check_archive
+from tapeduck.diagnose.live import LiveLinking
+from tapeduck.diagnose.settings import CheckSettings
 from tapeduck.store.archive import Archive
 from tapeduck.store.ids import new_id
 from tapeduck.store.records import Call
-from tapeduck.store.wire.messages import read_message
+from tapeduck.wire.messages import read_message
 from tests.support import traffic
 
 BATCH = 500
@@ -80,12 +80,12 @@ def crowd(turns, **options):
 
 
 class Load:
-    """An analyst, and the calls that it is fed."""
+    """An linking, and the calls that it is fed."""
 
     def __init__(self, stack, calls, first):
         self.archive = Archive(stack.enter_context(tempfile.TemporaryDirectory()))
         self.archive.pricing.window("gpt-4o")
-        self.analyst = stack.enter_context(closing(LiveAnalyst(self.archive, CheckSettings(), 0)))
+        self.linking = stack.enter_context(closing(LiveLinking(self.archive, CheckSettings(), 0)))
         self.calls, self.batches, self.findings = calls, 0, 0
         for _ in range(first // BATCH):
             self.feed()
@@ -95,12 +95,12 @@ class Load:
         batch = list(islice(self.calls, BATCH))
         self.batches += 1
         began = time.process_time()
-        self.findings += len(self.analyst.review(batch)[1])
-        self.analyst.sealed(self.batches)
+        self.findings += len(self.linking.review(batch)[1])
+        self.linking.sealed(self.batches)
         return (time.process_time() - began) / BATCH * 1e6
 
     def index_bytes(self):
-        self.analyst.close()
+        self.linking.close()
         return sum(file.stat().st_size for file in self.archive.folder.cache.iterdir()) / self.batches / BATCH
 
 
@@ -138,7 +138,7 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         archive = Archive(
-            folder, analyst=lambda _, batch: LiveAnalyst(Archive(folder), CheckSettings(), batch)
+            folder, linking=lambda _, batch: LiveLinking(Archive(folder), CheckSettings(), batch)
         )
         with archive.journal("benchmark") as journal:
             for call in conversation("long", options.turns, is_named=False):

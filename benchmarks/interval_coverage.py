@@ -29,21 +29,21 @@ SPREADS = {
 
 def simulate(rng, conversations, rate, noise, length, spread):
     """The candidate changes at `rate` + `noise`, and the control, if there is one, at `noise`."""
-    tally = Counter()
+    clusters = Counter()
     for _ in range(conversations):
         calls = length(rng)
         candidate, control = spread(rng, rate + noise), spread(rng, noise)
         excess = sum((rng.random() < candidate) - (rng.random() < control) for _ in range(calls))
-        tally[Cluster(calls, excess)] += 1
-    return tally
+        clusters[Cluster(calls, excess)] += 1
+    return clusters
 
 
 def coverage(trials, conversations, rate, noise, length, spread):
     rng = random.Random(f"{conversations} {rate} {noise} {length} {spread}")
     paired, covered, widths = noise is not None, 0, []
     for _ in range(trials):
-        tally = simulate(rng, conversations, rate, noise or 0, LENGTHS[length], SPREADS[spread])
-        found = interval(tally, paired=paired)
+        clusters = simulate(rng, conversations, rate, noise or 0, LENGTHS[length], SPREADS[spread])
+        found = interval(clusters, paired=paired)
         covered += found.low <= rate <= found.high
         widths.append(found.high - found.low)
     return covered / trials, statistics.median(widths)

@@ -12,10 +12,11 @@ from statistics import median
 import duckdb
 
 from benchmarks.rig import archives, texts
-from tapeduck.store import duty, schema
 from tapeduck.store.archive import Archive
-from tapeduck.store.decoder import Decoder
-from tapeduck.store.rows import CALL_FIELDS
+from tapeduck.store.db import schema
+from tapeduck.store.db.rows import CALL_FIELDS
+from tapeduck.store.ingest import coordination
+from tapeduck.store.ingest.decoder import Decoder
 from tests.support import traffic
 
 ROUNDS = 7
@@ -52,7 +53,7 @@ def archive_one(archive: Archive, *, move: bool) -> None:
     traffic_now = traffic.exchange(next(texts.small())[0], traffic.completion("Hello."))
     with archive.journal("benchmark") as journal:
         journal.add_call(Decoder().decode(traffic_now))
-    with duty.take_over(archive.folder, archive.settings, archive.analyst) as archiver:
+    with coordination.take_over(archive.folder, archive.settings, archive.linking) as archiver:
         archiver.seal_all()
         if move:
             archiver.move(30, keep_tail=True)
@@ -86,7 +87,7 @@ def main() -> None:
             archive_one(large, move=False)
         files = (plain, large.folder.database)
         compare("An aggregate, with 30 files in the tail", *(lambda f=f: query(f, AGGREGATE) for f in files))
-        with duty.take_over(large.folder, large.settings, None) as archiver:
+        with coordination.take_over(large.folder, large.settings, None) as archiver:
             archiver.move(30, keep_tail=False)
         compare("An aggregate, after a clean stop", *(lambda f=f: query(f, AGGREGATE) for f in files))
 

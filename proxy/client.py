@@ -11,9 +11,9 @@ import aiohttp
 from aiohttp.client_proto import ResponseHandler
 
 from tapeduck.proxy.headers import CLIENT_DEFAULTS, MAX_HEADER_SIZE, MAX_HEADERS
+from tapeduck.proxy.network import Network
 from tapeduck.proxy.settings import ProxySettings
 from tapeduck.proxy.websocket import stop_unless_upgraded
-from tapeduck.store.settings import Network
 
 _POOL_SECONDS = 4.0  # many servers drop an idle connection after 5
 READ_BUFFER_BYTES = 64 << 10

@@ -8,7 +8,7 @@ import aiohttp
 from aiohttp import web
 
 from tapeduck.store.records import Ending
-from tapeduck.store.wire.jsontext import dumps
+from tapeduck.wire.jsontext import dumps
 
 
 class ProxyError(Exception):

@@ -7,8 +7,8 @@ from aiohttp import hdrs, http_writer, web
 from multidict import CIMultiDict
 
 from tapeduck.store.records import Headers
-from tapeduck.store.wire.credentials import is_credential
-from tapeduck.store.wire.metadata import PREFIX
+from tapeduck.wire.credentials import is_credential
+from tapeduck.wire.metadata import PREFIX
 
 CALL_ID = "X-Tapeduck-Call-Id"
 MAX_HEADER_SIZE = 96 << 10

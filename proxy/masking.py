@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tapeduck.store.wire.credentials import MASK
+from tapeduck.wire.credentials import MASK
 
 ERROR_KEY_LENGTH = 6
 BODY_KEY_LENGTH = 20

@@ -10,10 +10,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from tapeduck.proxy.recorder import Recorder
-from tapeduck.store import duty
 from tapeduck.store.folder import Folder
+from tapeduck.store.ingest import coordination
+from tapeduck.store.ingest.counters import LATENCY_BUCKETS
 from tapeduck.store.journal.writer import Notice, notices
-from tapeduck.store.tally import LATENCY_BUCKETS
 
 _COUNTERS = {
     "calls": ("tapeduck_calls", "Calls recorded", ["model", "endpoint", "outcome"]),
@@ -35,7 +35,7 @@ class Monitor(Collector):
         self._started = time.time()
 
     def health(self) -> dict[str, Any]:
-        return self._health(duty.read_report(self._folder))
+        return self._health(coordination.read_report(self._folder))
 
     def metrics(self) -> bytes:
         registry = CollectorRegistry(auto_describe=False)
@@ -43,7 +43,7 @@ class Monitor(Collector):
         return generate_latest(registry)
 
     def collect(self) -> Iterator[Metric]:
-        report = duty.read_report(self._folder)
+        report = coordination.read_report(self._folder)
         for prefix, (name, description, labels) in _COUNTERS.items():
             family = CounterMetricFamily(name, description, labels=labels)
             for key, value in report.counters.items():
@@ -63,7 +63,7 @@ class Monitor(Collector):
             "tapeduck_archive_lag_seconds", "How far the archive is behind", health["archive_lag_seconds"]
         )
 
-    def _health(self, report: duty.Report) -> dict[str, Any]:
+    def _health(self, report: coordination.ArchiverReport) -> dict[str, Any]:
         writers = self._writers()
         lag = max(0.0, time.time() - max(report.caught_up_at, self._started))
         problems = sorted({f"cannot record: {notice.failure}" for notice in writers if notice.failure})
@@ -72,7 +72,7 @@ class Monitor(Collector):
             problems.append("the disk is slow, so records wait in memory")
         if report.error:
             problems.append(f"the archiver fails: {report.error}")
-        elif lag > duty.MAX_HEALTHY_LAG_SECONDS:
+        elif lag > coordination.MAX_HEALTHY_LAG_SECONDS:
             problems.append(f"the archiver is {lag:.0f} s behind")
         return {
             "status": "degraded" if problems else "ok",

@@ -9,9 +9,9 @@ from yarl import URL
 from tapeduck.proxy.headers import Sorted
 from tapeduck.proxy.routing import Router
 from tapeduck.store.journal.format import RequestHead
-from tapeduck.store.wire.credentials import split_query
-from tapeduck.store.wire.jsontext import clean
-from tapeduck.store.wire.metadata import lower_tier
+from tapeduck.wire.credentials import split_query
+from tapeduck.wire.jsontext import clean
+from tapeduck.wire.metadata import lower_tier
 
 _KEY_HEADERS = (hdrs.AUTHORIZATION, "api-key", "x-api-key")
 

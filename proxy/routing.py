@@ -12,11 +12,12 @@ from multidict import CIMultiDictProxy
 from yarl import URL
 
 from tapeduck.proxy.errors import ProxyError
+from tapeduck.proxy.network import Upstream
 from tapeduck.proxy.settings import ProxySettings
 from tapeduck.store.errors import UsageError
 from tapeduck.store.records import Tier
-from tapeduck.store.settings import Upstream, read_secret
-from tapeduck.store.wire.endpoints import route
+from tapeduck.store.settings import read_secret
+from tapeduck.wire.endpoints import route
 
 _TOKEN_HEADERS = ("X-Tapeduck-Token", "Authorization", "api-key", "x-api-key")
 _SCHEME = re.compile(r"^(?:bearer|token|basic) +", re.IGNORECASE)
@@ -24,7 +25,7 @@ _CLIMB = re.compile(r"(?:^|[/\\])\.\.(?:$|[/\\;])")
 
 
 @dataclass(frozen=True)
-class Target:
+class Destination:
     url: str
     encoded: str
     """`url` as it goes on the wire."""
@@ -37,7 +38,7 @@ class Router:
         if default is None and not named:
             raise UsageError("Name the gateway to forward to, as in --upstream https://api.openai.com/v1")
         self._settings = settings
-        self._targets: dict[str | None, Target] = {
+        self._targets: dict[str | None, Destination] = {
             name: _target(upstream) for name, upstream in named.items()
         }
         if default is not None:
@@ -56,7 +57,7 @@ class Router:
             )
 
     @property
-    def targets(self) -> list[Target]:
+    def targets(self) -> list[Destination]:
         return list(self._targets.values())
 
     def admit(self, headers: CIMultiDictProxy[str]) -> str | None:
@@ -77,7 +78,7 @@ class Router:
             401, "invalid_token", "send this proxy's token as the API key, or in X-Tapeduck-Token"
         )
 
-    def resolve(self, path: str) -> tuple[Target, str]:
+    def resolve(self, path: str) -> tuple[Destination, str]:
         """The upstream for a raw path, and the path to add to its URL."""
         name, rest = route(path)
         if (target := self._targets.get(name)) is None:
@@ -116,8 +117,8 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _target(upstream: Upstream) -> Target:
+def _target(upstream: Upstream) -> Destination:
     key = upstream.key()
     value = f"Bearer {key}" if upstream.key_header.lower() == "authorization" else key
     credential = (upstream.key_header, value) if key and value else None
-    return Target(upstream.url, str(URL(upstream.url)).rstrip("/"), credential)
+    return Destination(upstream.url, str(URL(upstream.url)).rstrip("/"), credential)

@@ -15,6 +15,7 @@ from tapeduck.proxy.client import READ_BUFFER_BYTES, open_sessions
 from tapeduck.proxy.errors import ProxyError
 from tapeduck.proxy.headers import MAX_HEADER_SIZE, MAX_HEADERS, keep_header_bytes
 from tapeduck.proxy.monitoring import Monitor
+from tapeduck.proxy.network import Network
 from tapeduck.proxy.recorder import Recorder
 from tapeduck.proxy.relay import Relay
 from tapeduck.proxy.routing import Router
@@ -22,7 +23,6 @@ from tapeduck.proxy.settings import ProxySettings
 from tapeduck.store.errors import TapeduckError, UsageError
 from tapeduck.store.folder import Folder
 from tapeduck.store.journal.writer import Journal
-from tapeduck.store.settings import Network
 
 OWN_PREFIX = "/_tapeduck/"
 _BACKLOG = 4096

@@ -14,8 +14,8 @@ from tapeduck.proxy.recorder import Recorder
 from tapeduck.store.ids import new_id
 from tapeduck.store.journal.format import End, Kind, RequestHead, ResponseHead, pack
 from tapeduck.store.records import Ending, Headers, header
-from tapeduck.store.wire.compression import Undecodable, decompress, is_encoded
-from tapeduck.store.wire.endpoints import classify
+from tapeduck.wire.compression import Undecodable, decompress, is_encoded
+from tapeduck.wire.endpoints import classify
 
 _ERROR_BODY_BYTES = 1 << 20
 _HELD_CHUNK_BYTES = 4096

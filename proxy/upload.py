@@ -9,7 +9,7 @@ from aiohttp.http import HttpProcessingError
 from tapeduck.proxy.errors import ProxyError, too_large
 from tapeduck.proxy.settings import ProxySettings
 from tapeduck.proxy.tape import Tape
-from tapeduck.store.wire.endpoints import classify
+from tapeduck.wire.endpoints import classify
 
 _HELD_BYTES = 256 << 10
 """A body up to this size is read whole and journalled in one append. A larger one streams through."""

@@ -22,9 +22,9 @@ from tapeduck.proxy.settings import ProxySettings
 from tapeduck.proxy.tape import Tape
 from tapeduck.store.journal.format import RequestHead
 from tapeduck.store.records import Ending
-from tapeduck.store.wire import sse
-from tapeduck.store.wire.endpoints import WEBSOCKET, classify
-from tapeduck.store.wire.responses_stream import FINAL_EVENTS
+from tapeduck.wire import sse
+from tapeduck.wire.endpoints import WEBSOCKET, classify
+from tapeduck.wire.responses_stream import FINAL_EVENTS
 
 _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 

@@ -1,4 +1,4 @@
-"""Sending archived requests to a model again, and diagnosing what was sent.
+"""Sending archived requests to a model again.
 
 To send one request, use `tapeduck.replay.sending.sender.Sender`. It has all of replay's rules for
 destinations, keys and live state, adapts to refusals, and writes nothing to the archive:
@@ -12,5 +12,5 @@ destinations, keys and live state, adapts to refusals, and writes nothing to the
 `Skip` (draft.py) says why a call cannot be sent. `Halt` says that no call to this target can succeed.
 
     run/        a whole run          sending/   destinations, safety, refusals, pacing
-    diff/       verdicts (pure)      report/    a run's results as data, and each way to show them
+    diff/       verdicts (pure)      report/    a run's results as data
 """

@@ -6,8 +6,8 @@ from hashlib import blake2b
 from tapeduck.replay.diff.structure import tool_call_changes
 from tapeduck.replay.diff.verdict import spoken
 from tapeduck.replay.draft import Draft, Item, Skip
-from tapeduck.store.wire.messages import meaning_hash, role_of
-from tapeduck.store.wire.reply import Reply
+from tapeduck.wire.messages import meaning_hash, role_of
+from tapeduck.wire.reply import Reply
 
 _OTHER_TOOLS = "its conversation had diverged: no recorded tool result fits the candidate's own calls"
 _NO_REPLY = "its conversation had diverged: the candidate gave no reply to an earlier turn"

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from tapeduck.store.records import Endpoint
-from tapeduck.store.wire.jsontext import dumps
+from tapeduck.wire.jsontext import dumps
 
 Item = dict[str, Any]
 """A chat message, or an item of a Responses `input`."""

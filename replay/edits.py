@@ -5,7 +5,7 @@ from typing import Any
 from tapeduck.replay.draft import LIMIT_FIELDS, Draft, omit, split_instructions
 from tapeduck.replay.options import Options
 from tapeduck.replay.sending.translate import chat_tool, responses_tool
-from tapeduck.store.wire.jsontext import as_object
+from tapeduck.wire.jsontext import as_object
 
 
 def edit(draft: Draft, options: Options, *, is_control: bool) -> Draft:

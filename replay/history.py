@@ -11,9 +11,9 @@ from typing import Any
 from tapeduck.replay.draft import Draft, Item, Skip, as_items
 from tapeduck.store.archive import Archive
 from tapeduck.store.records import Call, header
-from tapeduck.store.wire.endpoints import WEBSOCKET
-from tapeduck.store.wire.jsontext import NotJSON, as_object, as_objects, as_text, loads
-from tapeduck.store.wire.reply import Reply, read_reply
+from tapeduck.wire.endpoints import WEBSOCKET
+from tapeduck.wire.jsontext import NotJSON, as_object, as_objects, as_text, loads
+from tapeduck.wire.reply import Reply, read_reply
 
 REDACTED = "the call was redacted, so the model saw placeholders"
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tapeduck.replay.draft import Item, split_instructions
-from tapeduck.store.wire.messages import meaning_hash, role_of
+from tapeduck.wire.messages import meaning_hash, role_of
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Literal
 from tapeduck.replay.diff.verdict import spoken, transcript
 from tapeduck.replay.draft import Draft, Item
 from tapeduck.replay.window import text_of
-from tapeduck.store.wire.jsontext import as_text
-from tapeduck.store.wire.messages import role_of
-from tapeduck.store.wire.reply import Reply
+from tapeduck.wire.jsontext import as_text
+from tapeduck.wire.messages import role_of
+from tapeduck.wire.reply import Reply
 
 Rating = Literal["better", "worse", "equal", "unrated"]
 

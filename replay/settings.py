@@ -1,11 +1,12 @@
 """Replay's settings."""
 
+import ssl
 from collections.abc import Mapping
 from typing import Protocol
 
 from pydantic import Field
 
-from tapeduck.store.settings import BaseUrl, Network, Seconds, Section, Upstream
+from tapeduck.store.settings import BaseUrl, Seconds, Section
 
 
 class ReplaySettings(Section):
@@ -19,14 +20,32 @@ class ReplaySettings(Section):
     timeout_seconds: Seconds = 600.0
 
 
+class UpstreamSettings(Protocol):
+    """An entry of `[upstreams]`."""
+
+    @property
+    def url(self) -> str: ...
+    @property
+    def key_env(self) -> str | None: ...
+    @property
+    def key_header(self) -> str: ...
+    def key(self) -> str | None: ...
+
+
+class NetworkSettings(Protocol):
+    @property
+    def http_proxy(self) -> str | None: ...
+    def tls_context(self) -> ssl.SSLContext: ...
+
+
 class ReplayConfig(Protocol):
     """The parts of the whole config that replay reads."""
 
     @property
     def upstream(self) -> str | None: ...
     @property
-    def upstreams(self) -> Mapping[str, Upstream]: ...
+    def upstreams(self) -> Mapping[str, UpstreamSettings]: ...
     @property
-    def network(self) -> Network: ...
+    def network(self) -> NetworkSettings: ...
     @property
     def replay(self) -> ReplaySettings: ...

@@ -30,7 +30,7 @@ class Cluster(NamedTuple):
     """How many more of them the candidate changed than the control did."""
 
 
-Tally = Mapping[Cluster, float]
+ClusterCounts = Mapping[Cluster, float]
 """How many conversations there are of each kind."""
 
 
@@ -51,31 +51,31 @@ class Decision:
     """Roughly how many would decide it, if the rates hold."""
 
 
-def interval(tally: Tally, *, paired: bool, seed: int = 0) -> Interval | None:
+def interval(clusters: ClusterCounts, *, paired: bool, seed: int = 0) -> Interval | None:
     """The 95% interval. Without a control it is not `paired`, and the rate cannot be negative."""
-    calls = sum(cluster.calls * count for cluster, count in tally.items())
+    calls = sum(cluster.calls * count for cluster, count in clusters.items())
     if not calls:
         return None
-    estimate = sum(cluster.excess * count for cluster, count in tally.items()) / calls
+    estimate = sum(cluster.excess * count for cluster, count in clusters.items()) / calls
     excess = total = pyarrow.repeat(0.0, _DRAWS)
     # The weights of like conversations add up to one gamma variate, so the work does not grow with the run.
-    for slot, (cluster, count) in enumerate(sorted(tally.items()), start=1):
+    for slot, (cluster, count) in enumerate(sorted(clusters.items()), start=1):
         weights = _weights(seed, slot, count)
         excess = vector.add(excess, vector.multiply(weights, float(cluster.excess)))
         total = vector.add(total, vector.multiply(weights, float(cluster.calls)))
     # As long as the conversation that a random call is in: long ones are what moves the rate.
-    length = sum(cluster.calls**2 * count for cluster, count in tally.items()) / calls
+    length = sum(cluster.calls**2 * count for cluster, count in clusters.items()) / calls
     imagined = vector.multiply(_weights(seed, 0, _IMAGINED_WEIGHT), length)
     total = vector.add(total, imagined)
     low = _quantile(vector.divide(vector.subtract(excess, imagined) if paired else excess, total), 0.025)
     high = _quantile(vector.divide(vector.add(excess, imagined), total), 0.975)
     return Interval(
-        estimate, min(low, estimate), max(high, estimate), round(calls), round(sum(tally.values()))
+        estimate, min(low, estimate), max(high, estimate), round(calls), round(sum(clusters.values()))
     )
 
 
-def decide(tally: Tally, margin: float, *, paired: bool, seed: int = 0) -> Decision:
-    found = interval(tally, paired=paired, seed=seed)
+def decide(clusters: ClusterCounts, margin: float, *, paired: bool, seed: int = 0) -> Decision:
+    found = interval(clusters, paired=paired, seed=seed)
     if found is None:
         return Decision("undecided", "no call could be compared")
     if found.low > margin:
@@ -85,7 +85,7 @@ def decide(tally: Tally, margin: float, *, paired: bool, seed: int = 0) -> Decis
     reason = f"the interval includes the margin of {margin:.1%}"
     if found.high < margin:
         reason = f"a pass needs {FEWEST_CONVERSATIONS} conversations, and there are {found.conversations}"
-    return Decision("undecided", reason, _more_calls(tally, margin, paired, seed, found.calls))
+    return Decision("undecided", reason, _more_calls(clusters, margin, paired, seed, found.calls))
 
 
 def _is_decided(found: Interval | None, margin: float) -> bool:
@@ -94,11 +94,11 @@ def _is_decided(found: Interval | None, margin: float) -> bool:
     return found.low > margin or (found.high < margin and found.conversations >= FEWEST_CONVERSATIONS)
 
 
-def _more_calls(tally: Tally, margin: float, paired: bool, seed: int, calls: int) -> int | None:
+def _more_calls(clusters: ClusterCounts, margin: float, paired: bool, seed: int, calls: int) -> int | None:
     """None if the rate is so near the margin that no likely number would do."""
 
     def decides(growth: float) -> bool:
-        grown = {cluster: count * growth for cluster, count in tally.items()}
+        grown = {cluster: count * growth for cluster, count in clusters.items()}
         return _is_decided(interval(grown, paired=paired, seed=seed), margin)
 
     too_few, enough = 1.0, float(_MOST_GROWTH)

@@ -13,7 +13,7 @@ from itertools import chain
 from tapeduck.replay.diff.words import words
 from tapeduck.replay.draft import BYTES_PER_TOKEN, Item
 from tapeduck.store.errors import UsageError
-from tapeduck.store.wire.messages import content_of, role_of, tool_calls_of
+from tapeduck.wire.messages import content_of, role_of, tool_calls_of
 
 RETRIEVED_TURNS = 2
 _SPEC = re.compile(r"full|(sliding|truncate|summary|hybrid):([1-9]\d{0,8})")

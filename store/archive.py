@@ -13,18 +13,19 @@ from typing import Any, Literal
 import duckdb
 from duckdb import DuckDBPyConnection
 
-from tapeduck.store import database, duty
-from tapeduck.store.analyst import AnalystFactory
-from tapeduck.store.decoder import Decoder
+from tapeduck.store.db import database
+from tapeduck.store.db.rows import CALL_COLUMNS, PIECE_COLUMNS, SKELETON_COLUMNS, read_call, read_piece
 from tapeduck.store.errors import UsageError
 from tapeduck.store.folder import Folder
+from tapeduck.store.ingest import coordination
+from tapeduck.store.ingest.decoder import Decoder
+from tapeduck.store.ingest.linking import LinkingFactory
 from tapeduck.store.journal.writer import Journal, open_journal
 from tapeduck.store.pricing import Pricing
 from tapeduck.store.privacy.redactor import Redactor
 from tapeduck.store.privacy.rules import needs_redaction
 from tapeduck.store.recorded_settings import with_recorded
 from tapeduck.store.records import Call
-from tapeduck.store.rows import CALL_COLUMNS, PIECE_COLUMNS, SKELETON_COLUMNS, read_call, read_piece
 from tapeduck.store.selection import MIN_ENDING, Selection
 from tapeduck.store.settings import StoreSettings
 
@@ -56,11 +57,11 @@ class Archive:
         self,
         path: str | os.PathLike[str],
         settings: StoreSettings | None = None,
-        analyst: AnalystFactory | None = None,
+        linking: LinkingFactory | None = None,
     ) -> None:
         self.folder = Folder.at(path)
         self.settings = with_recorded(self.folder, settings or StoreSettings())
-        self.analyst = analyst
+        self.linking = linking
         self.pricing = Pricing(self.settings.models)
 
     def catch_up(self, *, move: bool = False) -> None:
@@ -70,7 +71,7 @@ class Archive:
                 f"There is no archive at {self.folder.root}. Name one with --archive, "
                 "record one with `tapeduck serve --upstream URL`, or try `tapeduck demo`."
             )
-        if warning := duty.catch_up(self.folder, self.settings, self.analyst, move=move):
+        if warning := coordination.catch_up(self.folder, self.settings, self.linking, move=move):
             log.warning("%s.", warning[0].upper() + warning[1:])
 
     def journal(self, role: str) -> AbstractContextManager[Journal]:

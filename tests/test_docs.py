@@ -9,7 +9,7 @@ import pytest
 
 from tapeduck.cli.main import cli
 from tapeduck.config import Config, keys, load_config
-from tapeduck.store import schema
+from tapeduck.store.db import schema
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}

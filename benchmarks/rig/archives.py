@@ -6,8 +6,8 @@ from typing import Any
 
 from benchmarks.rig.texts import text
 from tapeduck.config import load_config
-from tapeduck.store import database
 from tapeduck.store.archive import Archive
+from tapeduck.store.db import database
 from tapeduck.wiring import archive_for
 from tests.support import traffic
 

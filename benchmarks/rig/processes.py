@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tapeduck.store import duty
 from tapeduck.store.archive import Archive
+from tapeduck.store.ingest import coordination
 
 
 @dataclass
@@ -45,10 +45,10 @@ class Server:
             return
         asked = time.time()
         while (
-            report := duty.read_report(self.archive.folder)
+            report := coordination.read_report(self.archive.folder)
         ).caught_up_at < asked or report.moved_at < asked:
             assert time.time() < asked + 900, "the archiver does not catch up"
-            duty.nudge(self.archive.folder, "move" if report.caught_up_at >= asked else "seal")
+            coordination.nudge(self.archive.folder, "move" if report.caught_up_at >= asked else "seal")
             time.sleep(0.05)
             while (self.archive.folder.run / "move.wanted").exists():
                 time.sleep(0.01)

@@ -8,11 +8,11 @@ from typing import Any
 
 from tapeduck.proxy.errors import ProxyError
 from tapeduck.proxy.playback.streams import as_stream
-from tapeduck.store.decoder import STILL_ENCODED, UNCLOSED
+from tapeduck.store.ingest.decoder import STILL_ENCODED, UNCLOSED
 from tapeduck.store.records import Call, Headers, header
-from tapeduck.store.wire import sse
-from tapeduck.store.wire.jsontext import NotJSON, as_object, as_objects, dumps, loads
-from tapeduck.store.wire.reply import read_reply
+from tapeduck.wire import sse
+from tapeduck.wire.jsontext import NotJSON, as_object, as_objects, dumps, loads
+from tapeduck.wire.reply import read_reply
 
 Scripted = str | Mapping[str, Any] | Call
 """A reply's text, an assistant message, a whole response, or a recording."""
@@ -24,7 +24,7 @@ _STREAMABLE = ("chat", "responses", "completions")
 
 
 @dataclass(frozen=True)
-class Answer:
+class PlayedResponse:
     status: int | None
     """None if the connection is to be dropped with no answer."""
     headers: Headers = ()
@@ -37,7 +37,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Fault:
+class InjectedFault:
     """An HTTP error with this `status`, or else a response cut off after this many `events`, or half way."""
 
     status: int | None = None
@@ -45,7 +45,7 @@ class Fault:
     retry_after: float = 0.001
 
 
-def recorded(recording: Call, sent: Call) -> Answer:
+def recorded(recording: Call, sent: Call) -> PlayedResponse:
     """The recorded bytes, unless one call asked for a stream and the other did not."""
     body = recording.response or b""
     is_encoded = any(
@@ -58,7 +58,7 @@ def recorded(recording: Call, sent: Call) -> Answer:
         and _is_sendable(name, value)
     ]
     cuts = [0, *accumulate(recording.chunk_sizes or [len(body)])]
-    answer = Answer(
+    answer = PlayedResponse(
         recording.status,
         tuple(kept),
         tuple(body[start:end] for start, end in pairwise(cuts)),
@@ -71,26 +71,26 @@ def recorded(recording: Call, sent: Call) -> Answer:
     )
 
 
-def scripted(reply: Scripted, sent: Call, number: int) -> Answer:
+def scripted(reply: Scripted, sent: Call, number: int) -> PlayedResponse:
     if isinstance(reply, Call):
         return recorded(reply, sent)
     value = {"content": reply} if isinstance(reply, str) else dict(reply)
     if not value.keys() & {"choices", "output", "data"}:
         value = _response(value, sent, number)
-    return _reshaped(Answer(200, (("Content-Type", _JSON),), (dumps(value),)), sent)
+    return _reshaped(PlayedResponse(200, (("Content-Type", _JSON),), (dumps(value),)), sent)
 
 
-def refusal(error: ProxyError, headers: Headers = (("x-should-retry", "false"),)) -> Answer:
-    return Answer(error.status, (("Content-Type", _JSON), *headers), (error.body,))
+def refusal(error: ProxyError, headers: Headers = (("x-should-retry", "false"),)) -> PlayedResponse:
+    return PlayedResponse(error.status, (("Content-Type", _JSON), *headers), (error.body,))
 
 
-def injected(status: int, retry_after: float) -> Answer:
+def injected(status: int, retry_after: float) -> PlayedResponse:
     code = "rate_limit_exceeded" if status == 429 else "injected_fault"
     wait = (("retry-after-ms", f"{retry_after * 1000:.0f}"), ("retry-after", f"{retry_after:.0f}"))
     return refusal(ProxyError(status, code, f"playback was asked to answer this call with {status}"), wait)
 
 
-def cut_short(answer: Answer, events: int | None) -> Answer:
+def cut_short(answer: PlayedResponse, events: int | None) -> PlayedResponse:
     """Never holds the event that ends the stream."""
     body = b"".join(answer.chunks)
     keep = len(body) // 2
@@ -119,7 +119,7 @@ def _params(call: Call) -> dict[str, Any]:
     return as_object(loads(call.params)) if call.params else {}
 
 
-def _reshaped(answer: Answer, sent: Call) -> Answer:
+def _reshaped(answer: PlayedResponse, sent: Call) -> PlayedResponse:
     if sent.endpoint not in _STREAMABLE or answer.status != 200 or answer.streamed == _wants_stream(sent):
         return answer
     body = b"".join(answer.chunks)

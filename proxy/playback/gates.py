@@ -14,7 +14,7 @@ PATIENCE_SECONDS = 30.0
 _GAP_SECONDS = 0.1
 
 
-class Gate(Protocol):
+class AnswerGate(Protocol):
     def turn(self, sent: Call, number: int | None) -> AbstractAsyncContextManager[None]:
         """The answer is written inside this block. `number` is that of the call's recording."""
 

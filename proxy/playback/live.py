@@ -17,15 +17,15 @@ from yarl import URL
 from tapeduck.proxy.client import open_sessions
 from tapeduck.proxy.errors import ProxyError
 from tapeduck.proxy.headers import CALL_ID
+from tapeduck.proxy.network import Network
 from tapeduck.proxy.routing import Router
 from tapeduck.proxy.server import listen, running_proxy, url_of
 from tapeduck.proxy.settings import ProxySettings
-from tapeduck.store.decoder import Decoder
 from tapeduck.store.folder import Folder
+from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.journal.reader import Cursor, JournalReader
 from tapeduck.store.records import Call, Exchange
-from tapeduck.store.settings import Network
-from tapeduck.store.wire.jsontext import loads
+from tapeduck.wire.jsontext import loads
 
 RECORD_HEADER = "X-Tapeduck-Record"
 _JOURNAL_SECONDS = 10.0

@@ -16,9 +16,9 @@ from urllib.parse import parse_qsl
 from tapeduck.proxy.playback.paths import Path, parse_path, without
 from tapeduck.store.errors import UsageError
 from tapeduck.store.records import Call, header
-from tapeduck.store.wire.endpoints import route
-from tapeduck.store.wire.jsontext import NotJSON, as_object, as_objects, canonical, loads
-from tapeduck.store.wire.messages import TEXT_PARTS
+from tapeduck.wire.endpoints import route
+from tapeduck.wire.jsontext import NotJSON, as_object, as_objects, canonical, loads
+from tapeduck.wire.messages import TEXT_PARTS
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "ABSENT"})()
 

@@ -17,16 +17,16 @@ from tapeduck.proxy.errors import ProxyError, too_large
 from tapeduck.proxy.headers import CALL_ID, RelayedResponse, Sorted
 from tapeduck.proxy.masking import BODY_KEY_LENGTH, Masker
 from tapeduck.proxy.playback import answers
-from tapeduck.proxy.playback.answers import Answer, Fault, Scripted
-from tapeduck.proxy.playback.deck import Deck, Miss, Recording
-from tapeduck.proxy.playback.gates import Gate
+from tapeduck.proxy.playback.answers import InjectedFault, PlayedResponse, Scripted
+from tapeduck.proxy.playback.gates import AnswerGate
 from tapeduck.proxy.playback.live import RECORD_HEADER, Live
-from tapeduck.store.decoder import Decoder
+from tapeduck.proxy.playback.recordings import Miss, Recording, Recordings
 from tapeduck.store.ids import new_id
+from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.records import Call, Exchange
-from tapeduck.store.wire.credentials import split_query
-from tapeduck.store.wire.jsontext import clean
-from tapeduck.store.wire.metadata import lower_tier
+from tapeduck.wire.credentials import split_query
+from tapeduck.wire.jsontext import clean
+from tapeduck.wire.metadata import lower_tier
 
 log = logging.getLogger(__name__)
 
@@ -51,14 +51,14 @@ class Listener:
 class Player:
     """A test's thread may set these attributes while the server's thread reads them."""
 
-    def __init__(self, deck: Deck, listener: Listener, *, pace: bool = False) -> None:
-        self.deck = deck
+    def __init__(self, recordings: Recordings, listener: Listener, *, pace: bool = False) -> None:
+        self.recordings = recordings
         self.live: Live | None = None
         self.script: Callable[[Call], Scripted | None] = lambda sent: None
-        self.next_faults: deque[Fault] = deque()
-        self.faults: dict[int, deque[Fault]] = {}
+        self.next_faults: deque[InjectedFault] = deque()
+        self.faults: dict[int, deque[InjectedFault]] = {}
         """By the number of the recording whose calls meet them."""
-        self.gates: list[Gate] = []
+        self.gates: list[AnswerGate] = []
         self._listener, self._pace = listener, pace
         self._decoder = Decoder()
         self._scripted = count(1)
@@ -84,9 +84,9 @@ class Player:
 
     async def _choose(
         self, request: web.BaseRequest, body: bytes, sent: Call
-    ) -> tuple[Answer, str, int | None]:
+    ) -> tuple[PlayedResponse, str, int | None]:
         """The answer, where it came from, and its recording's number. A fault uses up no recording."""
-        recording = self.deck.find(sent)
+        recording = self.recordings.find(sent)
         own = self.faults.get(recording.number) if recording else None
         fault = next((waiting.popleft() for waiting in (self.next_faults, own) if waiting), None)
         if fault and fault.status:
@@ -104,7 +104,7 @@ class Player:
             recording = self._keep(call, request.headers.get(RECORD_HEADER))
             answer, source = answers.recorded(call, sent), f"the upstream, now {recording or 'not kept'}"
         else:
-            miss = self.deck.explain(sent)
+            miss = self.recordings.explain(sent)
             self._listener.missed(miss)
             return answers.refusal(ProxyError(MISS_STATUS, miss.kind, str(miss))), "a miss", None
         if fault:
@@ -120,7 +120,7 @@ class Player:
             log.warning("A call was not kept, as its %s asks.", RECORD_HEADER)
         else:
             self._listener.recorded(call)
-            return self.deck.add(call)
+            return self.recordings.add(call)
         return None
 
 
@@ -153,7 +153,7 @@ def _arrival(request: web.BaseRequest, body: bytes, started: float) -> Exchange:
     )
 
 
-def _ended(arrival: Exchange, answer: Answer, seconds: float) -> Exchange:
+def _ended(arrival: Exchange, answer: PlayedResponse, seconds: float) -> Exchange:
     return replace(
         arrival,
         status=answer.status,
@@ -164,7 +164,9 @@ def _ended(arrival: Exchange, answer: Answer, seconds: float) -> Exchange:
     )
 
 
-async def _write(request: web.BaseRequest, answer: Answer, call_id: str, *, pace: bool) -> web.StreamResponse:
+async def _write(
+    request: web.BaseRequest, answer: PlayedResponse, call_id: str, *, pace: bool
+) -> web.StreamResponse:
     headers = CIMultiDict([*answer.headers, (CALL_ID, call_id)])
     response = RelayedResponse(status=answer.status or 500, headers=headers)
     if not (answer.streamed or answer.broken):

@@ -29,7 +29,7 @@ async def running_playback(
                 403, "foreign_origin", "playback refuses a foreign Host; see allowed_hosts"
             ).response()
         if request.path == f"{OWN_PREFIX}health":
-            playable = player.deck.playable
+            playable = player.recordings.playable
             unused = [recording.number for recording in playable if not recording.uses]
             return web.json_response({"status": "ok", "recordings": len(playable), "unused": unused})
         return await player.handle(request)

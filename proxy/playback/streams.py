@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tapeduck.store.records import Endpoint
-from tapeduck.store.wire import sse
-from tapeduck.store.wire.jsontext import as_object, as_objects, dumps
+from tapeduck.wire import sse
+from tapeduck.wire.jsontext import as_object, as_objects, dumps
 
 Event = dict[str, Any]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from tapeduck.replay.diff.structure import arguments, show_path
 from tapeduck.replay.diff.words import quoted
-from tapeduck.store.wire.jsontext import NotJSON, as_object, as_objects, dumps, loads
-from tapeduck.store.wire.messages import strip_thinking
-from tapeduck.store.wire.reply import Reply
+from tapeduck.wire.jsontext import NotJSON, as_object, as_objects, dumps, loads
+from tapeduck.wire.messages import strip_thinking
+from tapeduck.wire.reply import Reply
 
 
 def misfits(reply: Reply, request: dict[str, Any]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from rapidfuzz.distance import Prefix
 
 from tapeduck.replay.diff.words import quoted
 from tapeduck.store.records import ToolCall
-from tapeduck.store.wire.jsontext import NotJSON, loads, to_column
+from tapeduck.wire.jsontext import NotJSON, loads, to_column
 
 Path = tuple[str | int, ...]
 

@@ -6,8 +6,8 @@ import struct
 from operator import mul
 from typing import Any
 
-from tapeduck.store.wire.jsontext import as_count, as_objects
-from tapeduck.store.wire.reply import Reply
+from tapeduck.wire.jsontext import as_count, as_objects
+from tapeduck.wire.reply import Reply
 
 _LARGEST_COMPONENT = 1e6
 

@@ -19,9 +19,9 @@ from tapeduck.replay.diff.swaps import swap_changes
 from tapeduck.replay.diff.vectors import lowest_cosine
 from tapeduck.replay.diff.words import similarity
 from tapeduck.store.records import ToolCall
-from tapeduck.store.wire.jsontext import canonical
-from tapeduck.store.wire.messages import strip_thinking
-from tapeduck.store.wire.reply import Reply
+from tapeduck.wire.jsontext import canonical
+from tapeduck.wire.messages import strip_thinking
+from tapeduck.wire.reply import Reply
 
 Verdict = Literal["same", "reworded", "changed", "error", "skipped"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)

@@ -21,9 +21,9 @@ from tapeduck.replay.report.model import (
     Usage,
     overall,
 )
-from tapeduck.replay.run.ledger import Run, read_run
+from tapeduck.replay.run.run_log import Run, read_run
 from tapeduck.replay.sending.quirks import NOT_AT_TEMPERATURE
-from tapeduck.replay.statistics import Cluster, Decision, Tally, decide, interval
+from tapeduck.replay.statistics import Cluster, ClusterCounts, Decision, decide, interval
 from tapeduck.store.archive import Archive
 from tapeduck.store.ids import short_id
 from tapeduck.store.pricing import Pricing
@@ -77,7 +77,7 @@ def load_differences(archive: Archive, run_id: str, shown: int, skipped: int = 0
 class _Figures:
     totals: Rows
     remarks: dict[tuple[str, bool, str], dict[str, int]]
-    tallies: dict[str, dict[Cluster, int]]
+    cluster_counts: dict[str, dict[Cluster, int]]
     covered: dict[str, int]
     summaries: dict[str, Usage]
     estimates: dict[str, Usage | None]
@@ -90,15 +90,15 @@ class _Figures:
         remarks: defaultdict[tuple[str, bool, str], dict[str, int]] = defaultdict(dict)
         for model, is_control, kind, remark, calls in rows(queries.REMARKS):
             remarks[model, is_control, kind][remark] = calls
-        tallies: defaultdict[str, dict[Cluster, int]] = defaultdict(dict)
-        for model, calls, excess, conversations in rows(queries.TALLIES):
-            tallies[model][Cluster(calls, excess)] = conversations
+        cluster_counts: defaultdict[str, dict[Cluster, int]] = defaultdict(dict)
+        for model, calls, excess, conversations in rows(queries.CLUSTER_COUNTS):
+            cluster_counts[model][Cluster(calls, excess)] = conversations
         summaries = rows(queries.SUMMARIES) if run.options.window else []
         unwindowed = rows(queries.UNWINDOWED) if run.options.window else []
         return cls(
             totals=rows(queries.TOTALS),
             remarks=remarks,
-            tallies=tallies,
+            cluster_counts=cluster_counts,
             covered=dict(rows(queries.COVERED)),
             summaries={model: Usage(*usage) for model, usage in summaries},
             estimates={model: _estimate(pricing, *means) for model, *means in unwindowed},
@@ -141,12 +141,12 @@ def _models(
     found: _Figures, run: Run, paired: bool, margin: float | None
 ) -> Iterator[tuple[str, ModelReport]]:
     for model, is_control, verdicts, ratings, conversations, rate, replayed, recorded in found.totals:
-        tally: Tally = {} if is_control else found.tallies[model]
+        clusters: ClusterCounts = {} if is_control else found.cluster_counts[model]
         diverged = [row[2:] for row in found.divergences if row[:2] == (model, is_control)]
         decision = None
         if margin is not None and not is_control:
             selected = run.selected_calls if run.options.models else sum(verdicts.values())
-            decision = _decision(run, tally, margin, paired, found.covered.get(model, 0), selected)
+            decision = _decision(run, clusters, margin, paired, found.covered.get(model, 0), selected)
             decision = _unless_failing(decision, verdicts, margin)
         as_recorded = Usage(*recorded)
         is_known = is_control or None not in (as_recorded.input_tokens, as_recorded.cost_usd)
@@ -155,7 +155,7 @@ def _models(
             is_control=is_control,
             counts={verdict: verdicts.get(verdict, 0) for verdict in VERDICTS},
             changed_rate=rate,
-            excess=interval(tally, paired=paired, seed=run.options.seed),
+            excess=interval(clusters, paired=paired, seed=run.options.seed),
             decision=decision,
             replayed=Usage(*replayed),
             recorded=as_recorded,
@@ -172,8 +172,10 @@ def _models(
         yield model + " (control)" * is_control, report
 
 
-def _decision(run: Run, tally: Tally, margin: float, paired: bool, covered: int, selected: int) -> Decision:
-    decision = decide(tally, margin, paired=paired, seed=run.options.seed)
+def _decision(
+    run: Run, clusters: ClusterCounts, margin: float, paired: bool, covered: int, selected: int
+) -> Decision:
+    decision = decide(clusters, margin, paired=paired, seed=run.options.seed)
     if decision.outcome != "fail" and run.state != "done":
         return Decision("undecided", "the run did not finish")
     if decision.outcome != "fail" and 2 * covered <= selected:

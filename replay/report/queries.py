@@ -78,7 +78,7 @@ REMARKS = """
 
 # A repeated request was answered once, so it is one observation however often it was recorded.
 # Noise can explain a changed answer, but not the lack of one.
-TALLIES = """
+CLUSTER_COUNTS = """
     SELECT model, calls, excess, count(*) FROM (
         SELECT model, count(*) AS calls, sum(excess) AS excess FROM (
             SELECT model, cluster, if(answered, counts_against::INTEGER - coalesce(noise, 0), 1) AS excess

@@ -6,7 +6,7 @@ from tapeduck.replay.diff.verdict import VERDICTS
 from tapeduck.replay.options import Options
 from tapeduck.replay.report.model import Difference, ModelReport, Report, Usage
 from tapeduck.store.ids import short_id
-from tapeduck.store.tabular import as_json
+from tapeduck.wire.jsontext import as_json
 
 UNKNOWN = "?"
 Table = tuple[list[str], list[list[str]]]

@@ -8,7 +8,7 @@ from tapeduck.replay.sending.answer import Answer, Halt
 from tapeduck.replay.sending.targets import Target
 from tapeduck.store.errors import UsageError
 from tapeduck.store.pricing import Pricing
-from tapeduck.store.wire.jsontext import as_count
+from tapeduck.wire.jsontext import as_count
 
 _FEWEST_BYTES_A_TOKEN = 2
 _LEAST_OUTPUT_ALLOWANCE = 256

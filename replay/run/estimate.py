@@ -7,14 +7,14 @@ from hashlib import sha256
 from tapeduck.replay.draft import BYTES_PER_TOKEN, Draft
 from tapeduck.replay.options import Options
 from tapeduck.replay.run.budget import output_limit
-from tapeduck.replay.run.courier import Errand
-from tapeduck.replay.run.jobs import Job, Recording, job_pages
+from tapeduck.replay.run.jobs import Job, RecordedCall, job_pages
 from tapeduck.replay.run.plan import Plan
+from tapeduck.replay.run.requester import RequestFor
 from tapeduck.replay.run.trial import Trials
 from tapeduck.replay.sending.answer import Answer
 from tapeduck.replay.sending.sender import Sender
 from tapeduck.store.archive import Archive
-from tapeduck.store.wire.reply import Reply
+from tapeduck.wire.reply import Reply
 
 _SUMMARY_TOKENS = 250
 
@@ -55,20 +55,20 @@ class _Rehearsal:
         self.jobs: dict[str, Job] = {}
         self.totals: defaultdict[tuple[str, bool], Estimate] = defaultdict(Estimate)
 
-    async def ask(self, errand: Errand, draft: Draft) -> Answer:
-        draft = self._sender.make_safe(draft, errand.target)
-        body, recording = draft.encoded, self.jobs[errand.call.call_id].recording
-        assert isinstance(recording, Recording)
+    async def ask(self, request_for: RequestFor, draft: Draft) -> Answer:
+        draft = self._sender.make_safe(draft, request_for.target)
+        body, recording = draft.encoded, self.jobs[request_for.call.call_id].recording
+        assert isinstance(recording, RecordedCall)
         digest = sha256(body).hexdigest()
         reply = recording.reply
-        if errand.purpose:
+        if request_for.purpose:
             filler = digest.ljust(min(len(body) // 4, _SUMMARY_TOKENS * BYTES_PER_TOKEN), "x")
             reply = Reply(text=filler)
-        if (key := hash(errand.key(digest))) not in self._seen:
+        if (key := hash(request_for.key(digest))) not in self._seen:
             self._seen.add(key)
-            self._count(errand, *_tokens(draft, len(body), recording, reply))
+            self._count(request_for, *_tokens(draft, len(body), recording, reply))
         return Answer(
-            upstream=errand.target.url,
+            upstream=request_for.target.url,
             endpoint=draft.endpoint,
             request=body,
             adjustments=(),
@@ -79,16 +79,16 @@ class _Rehearsal:
             cost_usd=None,
         )
 
-    def _count(self, errand: Errand, sent: int, made: int) -> None:
-        total = self.totals[errand.model, errand.is_control]
-        cost = self._pricing.cost(errand.target.model, sent, made, upstream=errand.target.url)
+    def _count(self, request_for: RequestFor, sent: int, made: int) -> None:
+        total = self.totals[request_for.model, request_for.is_control]
+        cost = self._pricing.cost(request_for.target.model, sent, made, upstream=request_for.target.url)
         total.requests += 1
         total.input_tokens += sent
         total.output_tokens += made
         total.cost_usd = None if cost is None or total.cost_usd is None else total.cost_usd + cost
 
 
-def _tokens(draft: Draft, size: int, recording: Recording, reply: Reply) -> tuple[int, int]:
+def _tokens(draft: Draft, size: int, recording: RecordedCall, reply: Reply) -> tuple[int, int]:
     """The recorded counts, scaled to the new request, or else a guess from sizes."""
     sent = size / BYTES_PER_TOKEN
     if reply.input_tokens is not None:

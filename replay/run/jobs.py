@@ -11,11 +11,11 @@ from tapeduck.replay.options import Options
 from tapeduck.replay.run.plan import Entry, Plan
 from tapeduck.store.archive import Archive
 from tapeduck.store.records import Call
-from tapeduck.store.wire.reply import Reply
+from tapeduck.wire.reply import Reply
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedCall:
     draft: Draft
     reply: Reply
     whole: Draft | None = None
@@ -25,7 +25,7 @@ class Recording:
 @dataclass(frozen=True)
 class Job:
     call: Call
-    recording: Recording | Skip
+    recording: RecordedCall | Skip
     finished: Sequence[str]
 
 
@@ -45,9 +45,9 @@ def _job(history: History, call: Call, entry: Entry) -> Job:
     return Job(call, _recording(history, call), entry.finished or ())
 
 
-def _recording(history: History, call: Call) -> Recording | Skip:
+def _recording(history: History, call: Call) -> RecordedCall | Skip:
     try:
-        return Recording(history.draft(call), history.reply(call))
+        return RecordedCall(history.draft(call), history.reply(call))
     except Skip as skip:
         return skip.with_traceback(None)
 
@@ -72,7 +72,7 @@ def _widened(
     earlier = archive.load(others.get(unit[0].call.conversation_id, []))
     everyone = [*unit, *(Job(call, _recording(history, call), ()) for call in earlier)]
     lineages: dict[str | None, Lineage | None] = {None: None}
-    wholes: dict[str, Recording] = {}
+    wholes: dict[str, RecordedCall] = {}
     for job in sorted(everyone, key=lambda job: (job.call.started_at, job.call.turn or 0, job.call.call_id)):
         call, recording = job.call, job.recording
         parent = lineages.get(call.parent_call_id)

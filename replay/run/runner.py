@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 
 from tapeduck.replay.options import Arm, Options
 from tapeduck.replay.run.budget import Budget, OverBudget, require_price
-from tapeduck.replay.run.courier import Courier
 from tapeduck.replay.run.jobs import Job, job_pages
-from tapeduck.replay.run.ledger import Ledger, Run, refill, run_lock, spent
-from tapeduck.replay.run.memo import Memo
 from tapeduck.replay.run.plan import Plan
+from tapeduck.replay.run.requester import Requester
+from tapeduck.replay.run.response_cache import ResponseCache
+from tapeduck.replay.run.run_log import Run, RunLog, refill, run_lock, spent
 from tapeduck.replay.run.trial import Trials
 from tapeduck.replay.sending.answer import Halt
 from tapeduck.replay.sending.sender import Sender
@@ -31,7 +31,7 @@ def new_run(options: Options, plan: Plan) -> Run:
     return Run(new_id(), datetime.now(UTC), options, len(plan))
 
 
-def itinerary(
+def planned_targets(
     archive: Archive, destinations: Destinations, plan: Plan, options: Options
 ) -> list[tuple[str, Target]]:
     """Who is called where. It raises UsageError for all that can be known before anything is sent."""
@@ -60,25 +60,27 @@ async def execute(
 ) -> Halt | None:
     """Returns what stopped the run early, if anything did. `archive.catch_up` then shows its rows."""
     options, budget = run.options, None
-    with _alone(archive, run), archive.journal("replay") as journal, closing(Memo()) as memo:
-        ledger = Ledger(journal, run)
+    with _alone(archive, run), archive.journal("replay") as journal, closing(ResponseCache()) as responses:
+        run_log = RunLog(journal, run)
         if resuming:
-            refill(memo, archive, run.run_id)
+            refill(responses, archive, run.run_id)
         else:
             for entry in plan:
-                ledger.add_call(entry.call_id)
+                run_log.add_call(entry.call_id)
         if options.max_cost is not None:
             budget = Budget(archive.pricing, options.max_cost, spent(archive, run.run_id) if resuming else 0)
         async with Sender(archive, config, options) as sender:
-            courier = Courier(sender, archive.pricing, memo, budget, ledger.add_side_call)
-            crew = _Crew(archive, Trials(options, sender.destinations, courier.ask), ledger, on_result)
-            with _tracked(ledger):
+            requester = Requester(sender, archive.pricing, responses, budget, run_log.add_side_call)
+            workers = _Workers(
+                archive, Trials(options, sender.destinations, requester.ask), run_log, on_result
+            )
+            with _tracked(run_log):
                 pages = job_pages(archive, sender.history, plan, options)
-                await crew.work(pages, options.arms, config.replay.concurrency)
-        if halt := crew.halt:
-            ledger.set_state("stopped" if isinstance(halt, OverBudget) else "failed", str(halt))
+                await workers.work(pages, options.arms, config.replay.concurrency)
+        if halt := workers.halt:
+            run_log.set_state("stopped" if isinstance(halt, OverBudget) else "failed", str(halt))
         else:
-            ledger.set_state("done")
+            run_log.set_state("done")
         return halt
 
 
@@ -95,28 +97,28 @@ def _alone(archive: Archive, run: Run) -> Iterator[None]:
 
 
 @contextmanager
-def _tracked(ledger: Ledger) -> Iterator[None]:
-    ledger.set_state("running")
+def _tracked(run_log: RunLog) -> Iterator[None]:
+    run_log.set_state("running")
     try:
         yield
     except BaseException as error:
         with suppress(TapeduckError):  # the disk may be what failed
             if isinstance(error, Exception):
-                ledger.set_state(
+                run_log.set_state(
                     "failed", str(error) if isinstance(error, TapeduckError) else type(error).__name__
                 )
             else:
-                ledger.set_state("interrupted")
+                run_log.set_state("interrupted")
         raise
 
 
-class _Crew:
+class _Workers:
     """Workers that share a queue. After a halt they finish what is in flight, since that is paid for."""
 
     def __init__(
-        self, archive: Archive, trials: Trials, ledger: Ledger, on_result: Callable[[], None]
+        self, archive: Archive, trials: Trials, run_log: RunLog, on_result: Callable[[], None]
     ) -> None:
-        self._archive, self._trials, self._ledger, self._on_result = archive, trials, ledger, on_result
+        self._archive, self._trials, self._run_log, self._on_result = archive, trials, run_log, on_result
         self.halt: Halt | None = None
 
     async def work(self, pages: Iterator[list[list[Job]]], arms: list[Arm], concurrency: int) -> None:
@@ -142,10 +144,10 @@ class _Crew:
                 for arm in arms:
                     await queue.put((unit, arm))
             # Left to the end, the whole run would wait in the journal, and be moved in one piece.
-            if self._ledger.written_bytes - moved_at > _BYTES_BETWEEN_MOVES:
+            if self._run_log.written_bytes - moved_at > _BYTES_BETWEEN_MOVES:
                 if moving:
                     await moving
-                moved_at = self._ledger.written_bytes
+                moved_at = self._run_log.written_bytes
                 moving = asyncio.create_task(asyncio.to_thread(self._archive.catch_up))
         if moving:
             await moving
@@ -156,7 +158,7 @@ class _Crew:
                 continue
             try:
                 async for result in self._trials.results(*work):
-                    self._ledger.add_result(result)
+                    self._run_log.add_result(result)
                     self._on_result()
                     if self.halt is not None:
                         break

@@ -9,17 +9,17 @@ from tapeduck.replay.diff.verdict import Comparison, compare, compare_embeddings
 from tapeduck.replay.draft import BYTES_PER_TOKEN, Draft, Item, Skip, split_instructions
 from tapeduck.replay.edits import edit
 from tapeduck.replay.options import Arm, Options
-from tapeduck.replay.run.courier import Ask, Errand
-from tapeduck.replay.run.jobs import Job, Recording
+from tapeduck.replay.run.jobs import Job, RecordedCall
 from tapeduck.replay.run.plan import arm_key
+from tapeduck.replay.run.requester import Ask, RequestFor
 from tapeduck.replay.sending.answer import Answer, Halt
 from tapeduck.replay.sending.targets import Destinations
 from tapeduck.store.records import Call
-from tapeduck.store.wire.jsontext import dumps
+from tapeduck.wire.jsontext import dumps
 
 
 @dataclass(frozen=True)
-class Result:
+class TrialResult:
     call_id: str
     model: str
     is_control: bool
@@ -38,8 +38,8 @@ class Trials:
         self._policy = None if options.window is None else window.Policy.parse(options.window, options.pins)
         self._judge_halt: Halt | None = None
 
-    async def results(self, unit: list[Job], arm: Arm) -> AsyncIterator[Result]:
-        """A chain goes through its finished calls again, to learn its own replies; the memo answers them."""
+    async def results(self, unit: list[Job], arm: Arm) -> AsyncIterator[TrialResult]:
+        """A chain goes through its finished calls again, from the response cache, to learn its replies."""
         chain = Chain(self._options.ignore) if self._options.chain else None
         for job in unit:
             is_finished = arm_key(arm.label(job.call.model), arm.is_control) in job.finished
@@ -50,21 +50,21 @@ class Trials:
                 if self._judge_halt:
                     raise self._judge_halt
 
-    async def _result(self, job: Job, arm: Arm, chain: Chain | None) -> Result:
+    async def _result(self, job: Job, arm: Arm, chain: Chain | None) -> TrialResult:
         call, recording, answer, rating = job.call, job.recording, None, None
         label = arm.label(call.model)
         if isinstance(recording, Skip):
-            return Result(call.call_id, label, arm.is_control, Comparison("skipped", (str(recording),)))
+            return TrialResult(call.call_id, label, arm.is_control, Comparison("skipped", (str(recording),)))
         asked = recording.draft if arm.is_control else recording.whole or recording.draft
-        errand = Errand(
+        request_for = RequestFor(
             call, label, arm.is_control, self._destinations.target(call, arm.model, is_control=arm.is_control)
         )
         try:
-            _require_like_model(call, errand)
+            _require_like_model(call, request_for)
             draft = edit(chain.continued(asked) if chain else asked, self._options, is_control=arm.is_control)
             if self._policy and recording.whole and not arm.is_control:
-                draft = await self._windowed(errand, draft, self._policy)
-            answer = await self._ask(errand, draft)
+                draft = await self._windowed(request_for, draft, self._policy)
+            answer = await self._ask(request_for, draft)
             comparison = self._compare(recording, draft, answer)
         except Skip as skip:
             comparison = Comparison("skipped", (str(skip),))
@@ -73,10 +73,10 @@ class Trials:
         if chain and asked.has_items and comparison.verdict != "skipped":
             chain.remember(asked, recording.reply, answer.reply if answer and not answer.error else None)
         if answer and comparison.verdict in ("reworded", "changed") and call.endpoint != "embeddings":
-            rating = await self._rate(errand, recording, answer)
-        return Result(call.call_id, label, arm.is_control, comparison, answer, rating)
+            rating = await self._rate(request_for, recording, answer)
+        return TrialResult(call.call_id, label, arm.is_control, comparison, answer, rating)
 
-    def _compare(self, recording: Recording, draft: Draft, answer: Answer) -> Comparison:
+    def _compare(self, recording: RecordedCall, draft: Draft, answer: Answer) -> Comparison:
         if answer.error is not None:
             status = f"HTTP {answer.status}: " if (answer.status or 0) >= 300 else ""
             return Comparison("error", (status + answer.error,))
@@ -84,29 +84,31 @@ class Trials:
             return compare_embeddings(recording.reply, answer.reply)
         return compare(recording.reply, answer.reply, draft.body, self._options.ignore)
 
-    async def _windowed(self, errand: Errand, draft: Draft, policy: window.Policy) -> Draft:
+    async def _windowed(self, request_for: RequestFor, draft: Draft, policy: window.Policy) -> Draft:
         instructions, turns = split_instructions(draft.items)
         fixed = [draft.body.get(name) for name in ("instructions", "tools")]
         reserved = window.tokens(instructions) + sum(len(dumps(v)) for v in fixed if v) // BYTES_PER_TOKEN
         cut = window.cut(policy, turns, reserved)
         if cut.to_summarise:
-            summary = await self._summary(errand.aside("summary"), draft, cut.to_summarise)
+            summary = await self._summary(request_for.aside("summary"), draft, cut.to_summarise)
             instructions = [*instructions, prompts.summary_message(summary)]
         return draft.with_items(instructions + cut.kept)
 
-    async def _summary(self, errand: Errand, draft: Draft, turns: list[list[Item]]) -> str:
-        """Turn by turn, as an app would keep it. Later calls find the early steps in the memo."""
+    async def _summary(self, request_for: RequestFor, draft: Draft, turns: list[list[Item]]) -> str:
+        """Turn by turn, as an app would keep it. Later calls find the early steps in the response cache."""
         summary = ""
         for turn in turns:
-            answer = await self._ask(errand, prompts.summary_request(draft, summary, turn))
+            answer = await self._ask(request_for, prompts.summary_request(draft, summary, turn))
             if answer.error or not (summary := spoken(answer.reply.text)):
                 raise _NoSummary(answer.error or "the model wrote none")
         return summary
 
-    async def _rate(self, errand: Errand, recording: Recording, answer: Answer) -> prompts.Rating | None:
+    async def _rate(
+        self, request_for: RequestFor, recording: RecordedCall, answer: Answer
+    ) -> prompts.Rating | None:
         if self._options.judge is None:
             return None
-        judge = errand.aside("judge", self._destinations.target(errand.call, self._options.judge))
+        judge = request_for.aside("judge", self._destinations.target(request_for.call, self._options.judge))
         requests = prompts.judge_requests(recording.draft, recording.reply, answer.reply)
         drafts = [request.with_fields(model=judge.target.model) for request in requests]
         try:
@@ -116,8 +118,8 @@ class Trials:
             return "unrated"
 
 
-def _require_like_model(call: Call, errand: Errand) -> None:
+def _require_like_model(call: Call, request_for: RequestFor) -> None:
     """Vectors of two models lie in unrelated spaces. A provider's prefix makes no other model."""
     names = {(name or "").rpartition("/")[2] for name in (call.model, call.response_model)}
-    if call.endpoint == "embeddings" and (errand.target.model or "").rpartition("/")[2] not in names:
+    if call.endpoint == "embeddings" and (request_for.target.model or "").rpartition("/")[2] not in names:
         raise Skip("embeddings can be compared only with those of the same model")

@@ -7,7 +7,7 @@ from tapeduck.replay.sending.targets import Target
 from tapeduck.store.errors import TapeduckError
 from tapeduck.store.pricing import Pricing
 from tapeduck.store.records import Endpoint
-from tapeduck.store.wire.reply import Reply, read_reply
+from tapeduck.wire.reply import Reply, read_reply
 
 
 class Halt(TapeduckError):

@@ -11,10 +11,10 @@ import httpx2
 import openai
 
 from tapeduck.replay.sending.targets import Target
+from tapeduck.replay.settings import NetworkSettings
 from tapeduck.store.errors import UsageError
 from tapeduck.store.records import Endpoint
-from tapeduck.store.settings import Network
-from tapeduck.store.wire.credentials import MASK
+from tapeduck.wire.credentials import MASK
 
 _CONNECT_SECONDS = 10.0
 _POOL_SECONDS = 4.0  # many servers drop an idle connection after 5
@@ -47,7 +47,7 @@ class _Sdk(openai.AsyncOpenAI):
 
 
 class Client:
-    def __init__(self, network: Network, timeout_seconds: float) -> None:
+    def __init__(self, network: NetworkSettings, timeout_seconds: float) -> None:
         # Redirects are not followed, and proxy variables are not read: either would take the key elsewhere.
         try:
             transport = openai.DefaultAioHttpClient(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from tapeduck.replay.draft import Draft, Item, omit
 from tapeduck.replay.sending.translate import to_chat
-from tapeduck.store.wire.jsontext import as_objects
+from tapeduck.wire.jsontext import as_objects
 
 NOT_AT_TEMPERATURE = "temperature dropped: this model did not run at temperature"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tapeduck.replay.draft import Draft, Skip, omit
 from tapeduck.replay.sending.targets import Target
-from tapeduck.store.wire.jsontext import as_object, as_objects
+from tapeduck.wire.jsontext import as_object, as_objects
 
 # An allow-list: providers add hosted tools faster than anyone could list them.
 _RUN_BY_THE_APP = ("function", "custom", "local_shell", "apply_patch", "computer", "computer_use_preview")

@@ -20,7 +20,7 @@ from tapeduck.replay.sending.safety import make_safe
 from tapeduck.replay.sending.targets import Destinations, Target
 from tapeduck.replay.settings import ReplayConfig
 from tapeduck.store.archive import Archive
-from tapeduck.store.wire.jsontext import as_object, as_text
+from tapeduck.wire.jsontext import as_object, as_text
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,12 @@ from dataclasses import dataclass, field
 from urllib.parse import quote, unquote_plus, urlsplit
 
 from tapeduck.replay.options import Options
-from tapeduck.replay.settings import ReplayConfig
+from tapeduck.replay.settings import ReplayConfig, UpstreamSettings
 from tapeduck.store.errors import UsageError
 from tapeduck.store.records import Call, Endpoint, Headers
-from tapeduck.store.settings import Upstream, check_url
-from tapeduck.store.wire.credentials import is_credential
-from tapeduck.store.wire.endpoints import PATHS, classify, deployment, route
-from tapeduck.store.wire.metadata import CONVERSATION_HEADERS
+from tapeduck.wire.credentials import is_credential
+from tapeduck.wire.endpoints import PATHS, check_url, classify, deployment, route
+from tapeduck.wire.metadata import CONVERSATION_HEADERS
 
 _OF_THE_TRANSFER = re.compile(
     r"content-|accept|x-stainless-|sec-|x-tapeduck-|(host|connection|upgrade|transfer-encoding|user-agent)$"
@@ -153,7 +152,7 @@ class Destinations:
         return "&".join(kept)
 
 
-def _with_own_key(upstream: Upstream) -> Gateway:
+def _with_own_key(upstream: UpstreamSettings) -> Gateway:
     key = upstream.key()
     return Gateway(
         upstream.url, upstream.key_env, upstream.key_header, key and _usable(key, upstream.key_env)

@@ -3,8 +3,8 @@
 from typing import Any
 
 from tapeduck.replay.draft import Draft, Item, Skip, omit
-from tapeduck.store.wire.jsontext import as_object, as_objects
-from tapeduck.store.wire.messages import TEXT_PARTS, content_of
+from tapeduck.wire.jsontext import as_object, as_objects
+from tapeduck.wire.messages import TEXT_PARTS, content_of
 
 _TRANSLATED = ("input", "instructions", "max_output_tokens", "text", "reasoning", "tools", "tool_choice")
 _WITHOUT_EQUAL = ("include", "truncation", "max_tool_calls", "context_management", "metadata", "top_logprobs")

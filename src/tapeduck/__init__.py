@@ -11,8 +11,8 @@ from tapeduck.app import git_commit, headers
 
 if TYPE_CHECKING:
     from tapeduck.api import ArchiveReader, open_archive
-    from tapeduck.replay.diagnose.findings import Finding
-    from tapeduck.replay.diagnose.offline import check_calls
+    from tapeduck.diagnose.findings import Finding
+    from tapeduck.diagnose.offline import check_calls
     from tapeduck.store.errors import TapeduckError
     from tapeduck.store.records import Call
     from tapeduck.store.transfer.reading import read_calls
@@ -31,10 +31,10 @@ else:  # hidden from type checkers, which would take any misspelt name for one o
 _HOMES = {
     "ArchiveReader": "api",
     "Call": "store.records",
-    "Finding": "replay.diagnose.findings",
+    "Finding": "diagnose.findings",
     "Playback": "testing",
     "TapeduckError": "store.errors",
-    "check_calls": "replay.diagnose.offline",
+    "check_calls": "diagnose.offline",
     "open_archive": "api",
     "read_calls": "store.transfer.reading",
 }

@@ -6,8 +6,8 @@ from datetime import date, datetime
 from typing import Any, TypedDict, Unpack
 
 from tapeduck.config import Config, load_config
-from tapeduck.replay.diagnose.audit import check_archive
-from tapeduck.replay.diagnose.findings import Finding
+from tapeduck.diagnose.audit import check_archive
+from tapeduck.diagnose.findings import Finding
 from tapeduck.store.archive import Archive, Parameters, Result, sql_errors
 from tapeduck.store.records import Call
 from tapeduck.store.selection import Selection, parse_when

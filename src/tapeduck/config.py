@@ -12,11 +12,12 @@ from typing import Annotated, Any, get_args, get_origin
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import ErrorDetails
 
+from tapeduck.diagnose.settings import CheckSettings
+from tapeduck.proxy.network import Network, Upstream
 from tapeduck.proxy.settings import AppSettings, ProxySettings
-from tapeduck.replay.diagnose.settings import CheckSettings
 from tapeduck.replay.settings import ReplaySettings
 from tapeduck.store.errors import UsageError
-from tapeduck.store.settings import BaseUrl, ConfigPath, Network, StoreSettings, Upstream
+from tapeduck.store.settings import BaseUrl, ConfigPath, StoreSettings
 
 log = logging.getLogger(__name__)
 

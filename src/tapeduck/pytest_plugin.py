@@ -36,7 +36,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER)
     if config.getoption("tapeduck_record"):
-        from tapeduck.store.settings import check_url
+        from tapeduck.wire.endpoints import check_url
 
         upstream = config.getoption("tapeduck_upstream") or os.environ.get("TAPEDUCK_UPSTREAM")
         if not upstream:

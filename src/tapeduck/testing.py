@@ -12,24 +12,24 @@ from typing import Any, Self
 
 from rapidfuzz.distance import Prefix
 
-from tapeduck.proxy.playback.answers import Fault, Scripted
-from tapeduck.proxy.playback.deck import Deck, Miss
+from tapeduck.diagnose.findings import Finding
+from tapeduck.diagnose.offline import check_calls
+from tapeduck.proxy.playback.answers import InjectedFault, Scripted
 from tapeduck.proxy.playback.gates import Barrier
 from tapeduck.proxy.playback.live import going_live
 from tapeduck.proxy.playback.matching import Matcher
 from tapeduck.proxy.playback.player import Listener, Player
+from tapeduck.proxy.playback.recordings import Miss, Recordings
 from tapeduck.proxy.playback.server import running_playback
 from tapeduck.proxy.routing import Router
 from tapeduck.proxy.server import listen, url_of
 from tapeduck.proxy.settings import ProxySettings
-from tapeduck.replay.diagnose.findings import Finding
-from tapeduck.replay.diagnose.offline import check_calls
-from tapeduck.store.decoder import Decoder
+from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.records import Call, Exchange
-from tapeduck.store.settings import check_url
-from tapeduck.store.terminal import printable
 from tapeduck.store.transfer.reading import read_calls
-from tapeduck.store.wire.jsontext import loads
+from tapeduck.terminal import printable
+from tapeduck.wire.endpoints import check_url
+from tapeduck.wire.jsontext import loads
 
 PLACEHOLDER_KEY = "tapeduck-playback"
 
@@ -76,8 +76,8 @@ class Playback:
         """OPENAI_API_KEY while recording, and else a placeholder."""
         self._upstream = upstream and check_url(upstream)
         self._notes = _Notes()
-        deck = Deck(self.recordings, Matcher(_several(ignore), _several(mask)), reuse=reuse)
-        self._player = Player(deck, self._notes, pace=pace)
+        recordings = Recordings(self.recordings, Matcher(_several(ignore), _several(mask)), reuse=reuse)
+        self._player = Player(recordings, self._notes, pace=pace)
         self._player.script = self._next_reply
         self._replies: deque[Scripted] = deque()
         self._responder: Callable[[Any], Scripted | None] | None = None
@@ -121,7 +121,7 @@ class Playback:
 
     @property
     def unused(self) -> list[Call]:
-        return [recording.call for recording in self._player.deck.playable if not recording.uses]
+        return [recording.call for recording in self._player.recordings.playable if not recording.uses]
 
     @property
     def recorded(self) -> list[Call]:
@@ -149,11 +149,11 @@ class Playback:
         """The SDK tries a 429 or 5xx three times, so `times=3` is what reaches an app's own handler."""
         if not 400 <= status < 600:
             raise ValueError(f"{status} is not an error status")
-        self._player.next_faults += [Fault(status, retry_after=retry_after)] * times
+        self._player.next_faults += [InjectedFault(status, retry_after=retry_after)] * times
 
     def cut_next(self, after: int | None = None) -> None:
         """Drops the connection of the next call after this many events, or half way."""
-        self._player.next_faults.append(Fault(events=after))
+        self._player.next_faults.append(InjectedFault(events=after))
 
     def assert_no_misses(self) -> None:
         """Raises once for each miss, and for what a function given to `answer_with` raised."""

@@ -1,25 +1,25 @@
 """Where the layers meet: the store gets the work of the layers above it, set up from the config."""
 
 from tapeduck.config import Config
-from tapeduck.store.analyst import Analyst, AnalystFactory
 from tapeduck.store.archive import Archive
 from tapeduck.store.folder import Folder
+from tapeduck.store.ingest.linking import Linking, LinkingFactory
 
 
-def analyst_for(config: Config) -> AnalystFactory:
+def linking_for(config: Config) -> LinkingFactory:
     """Links and checks calls as they are archived. Its code is loaded only once there are some."""
 
-    def new_analyst(folder: Folder, batch: int) -> Analyst:
-        from tapeduck.replay.diagnose.live import LiveAnalyst
+    def new_linking(folder: Folder, batch: int) -> Linking:
+        from tapeduck.diagnose.live import LiveLinking
 
-        return LiveAnalyst(Archive(folder.root, config), config.check, batch)
+        return LiveLinking(Archive(folder.root, config), config.check, batch)
 
-    return new_analyst
+    return new_linking
 
 
 def archive_for(config: Config) -> Archive:
     """The configured archive, which need not exist yet."""
-    return Archive(config.archive, config, analyst_for(config))
+    return Archive(config.archive, config, linking_for(config))
 
 
 def open_archive(config: Config) -> Archive:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from tapeduck.store.wire import sse
-from tapeduck.store.wire.jsontext import NotJSON, dumps, loads
+from tapeduck.wire import sse
+from tapeduck.wire.jsontext import NotJSON, dumps, loads
 
 TextRule = Callable[[str], str]
 _Slot = tuple[dict[str, Any], str]

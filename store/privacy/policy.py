@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from hashlib import blake2b
 
-from tapeduck.store.decoder import Decoder
 from tapeduck.store.folder import Folder
+from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.privacy.redactor import Redactor
 from tapeduck.store.privacy.tiers import metadata_only
 from tapeduck.store.records import Call, Row
 from tapeduck.store.settings import Privacy
 
 
-class Policy:
+class PrivacyPolicy:
     def __init__(self, settings: Privacy, decoder: Decoder, folder: Folder) -> None:
         self._settings = settings
         self._redactor = Redactor(settings, decoder, folder)

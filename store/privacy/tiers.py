@@ -5,8 +5,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from tapeduck.store.records import Call, ToolCall
-from tapeduck.store.wire.jsontext import as_object, loads, to_column
-from tapeduck.store.wire.messages import without_text
+from tapeduck.wire.jsontext import as_object, loads, to_column
+from tapeduck.wire.messages import without_text
 
 WORD_PARAMS = frozenset({"reasoning_effort", "service_tier", "truncation", "verbosity"})
 ASSEMBLY_IDS = frozenset({"message_ids", "summary_call_id"})

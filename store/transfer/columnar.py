@@ -11,9 +11,9 @@ from typing import IO, Any
 import pyarrow
 import pyarrow.parquet
 
-from tapeduck.store import schema
+from tapeduck.store.db import schema
+from tapeduck.store.db.rows import CALL_FIELDS
 from tapeduck.store.records import Call
-from tapeduck.store.rows import CALL_FIELDS
 from tapeduck.store.transfer.batches import batches
 from tapeduck.store.transfer.fields import MARK, BadRecord, to_fields
 

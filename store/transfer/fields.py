@@ -13,10 +13,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from tapeduck.store.decoder import Decoder
+from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.records import Call, Headers, Message
-from tapeduck.store.wire.credentials import is_credential, split_query
-from tapeduck.store.wire.jsontext import NotJSON, as_count, loads, to_column
+from tapeduck.wire.credentials import is_credential, split_query
+from tapeduck.wire.jsontext import NotJSON, as_count, loads, to_column
 
 MARK = "tapeduck"
 """The field that holds the version, and tells our own records from a log's."""

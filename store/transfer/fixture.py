@@ -8,11 +8,10 @@ from collections.abc import Iterable
 from io import BufferedIOBase
 from typing import IO, Any
 
-from tapeduck.store.decoder import Decoder
+from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.records import Call
-from tapeduck.store.tabular import as_json
 from tapeduck.store.transfer.fields import FROM_BODIES, JSON_FIELDS, from_fields, to_fields
-from tapeduck.store.wire.jsontext import loads, to_column
+from tapeduck.wire.jsontext import as_json, loads, to_column
 
 _LAST = ("request", "response")
 _FALSE_BY_DEFAULT = ("redacted", "cut")

@@ -12,17 +12,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from tapeduck.store import duty
 from tapeduck.store.archive import Archive
-from tapeduck.store.decoder import Decoder
 from tapeduck.store.errors import TapeduckError
 from tapeduck.store.folder import Folder, replacing
+from tapeduck.store.ingest import coordination
+from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.journal.writer import Journal
 from tapeduck.store.locks import FileLock
 from tapeduck.store.records import Call
 from tapeduck.store.transfer.batches import batches
 from tapeduck.store.transfer.logs import NO_TIME
-from tapeduck.store.transfer.reading import Problem, Reader
+from tapeduck.store.transfer.reading import Problem, SourceReader
 from tapeduck.store.transfer.sources import Source
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def import_sources(
     relink: Callable[[datetime], object] = lambda since: None,
 ) -> Summary:
     """`on_progress` gets the bytes read so far, and `relink` the start of the earliest new call."""
-    reader = Reader(Decoder(archive.pricing), encoding)
+    reader = SourceReader(Decoder(archive.pricing), encoding)
     archive.folder.create()
     lock = FileLock(archive.folder.run / "import.lock")
     if not lock.acquire():
@@ -77,7 +77,7 @@ class _Import:
         self,
         archive: Archive,
         journal: Journal,
-        reader: Reader,
+        reader: SourceReader,
         on_problem: Callable[[Problem], None],
         on_progress: Callable[[float], None],
     ) -> None:
@@ -146,7 +146,7 @@ def _settle(archive: Archive) -> None:
     """Waits for the archiver of `serve` as long as it gets on with the journals."""
     while True:
         waiting = list(archive.folder.journal.glob("*.log"))
-        if not (lag := duty.catch_up(archive.folder, archive.settings, archive.analyst)):
+        if not (lag := coordination.catch_up(archive.folder, archive.settings, archive.linking)):
             return
         if all(segment.exists() for segment in waiting):
             raise TapeduckError(

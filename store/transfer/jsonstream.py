@@ -8,9 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from tapeduck.store.terminal import excerpt
 from tapeduck.store.transfer.fields import BadRecord
-from tapeduck.store.wire.jsontext import NotJSON, loads
+from tapeduck.wire.jsontext import NotJSON, loads
 
 Found = tuple[int, dict[str, Any] | BadRecord]
 
@@ -77,7 +76,7 @@ class _Scanner:
                 if text[at] != "{":
                     self._skipping = True
                     if self._blamed != self._line:
-                        yield self._line, BadRecord(f"not a JSON object: {excerpt(text[at:], 40)}")
+                        yield self._line, BadRecord(f"not a JSON object: {text[at : at + 40].strip()}")
                     return
                 self._began = self._line
                 self._opening = text[: at + 1] if self._at_line_start and not text[:at].strip() else None

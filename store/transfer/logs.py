@@ -14,14 +14,14 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tapeduck.store.decoder import Decoder
 from tapeduck.store.ids import new_id
+from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.records import Call, Exchange
 from tapeduck.store.transfer.fields import BadRecord
 from tapeduck.store.transfer.times import read_time
-from tapeduck.store.wire import sse
-from tapeduck.store.wire.credentials import is_credential, mask_fields
-from tapeduck.store.wire.jsontext import (
+from tapeduck.wire import sse
+from tapeduck.wire.credentials import is_credential, mask_fields
+from tapeduck.wire.jsontext import (
     NotJSON,
     as_count,
     as_object,

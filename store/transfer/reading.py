@@ -14,8 +14,8 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import IO, Any, NamedTuple
 
-from tapeduck.store.decoder import Decoder
 from tapeduck.store.errors import UsageError
+from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.records import Call
 from tapeduck.store.transfer.fields import MARK, BadRecord, from_fields, to_fields
 from tapeduck.store.transfer.fixture import from_line
@@ -37,7 +37,7 @@ class Problem(NamedTuple):
         return f"{self.place}: {self.reason}"
 
 
-class Reader:
+class SourceReader:
     def __init__(self, decoder: Decoder, encoding: str | None = None) -> None:
         try:
             if encoding is not None:
@@ -109,7 +109,7 @@ class Reader:
 
 def read_calls(*paths: str | os.PathLike[str], encoding: str | None = None) -> list[Call]:
     """All the calls in some fixtures, exports or logs. Raises UsageError at anything unreadable."""
-    reader, calls = Reader(Decoder(), encoding), []
+    reader, calls = SourceReader(Decoder(), encoding), []
     for source in find_sources(paths):
         for item in reader.read(source):
             if isinstance(item, Problem):

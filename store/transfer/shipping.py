@@ -15,8 +15,8 @@ from tapeduck.store.errors import TapeduckError
 from tapeduck.store.ids import new_id
 from tapeduck.store.selection import Selection
 from tapeduck.store.transfer.columnar import write_parquet
-from tapeduck.store.transfer.ledger import Ledger
 from tapeduck.store.transfer.places import Place
+from tapeduck.store.transfer.shipping_log import ShippingLog
 
 FILE_CALLS = 50_000
 FILE_BYTES = 1 << 30
@@ -38,20 +38,20 @@ class Shipment:
 def ship(archive: Archive, place: Place, host: str | None = None) -> Iterator[Shipment]:
     """Sends all that is new, and yields each file once it has arrived."""
     host = host or socket.gethostname()
-    ledger = Ledger(archive.folder, place.url)
-    with ledger.lock.attempt() as mine:
+    shipping_log = ShippingLog(archive.folder, place.url)
+    with shipping_log.lock.attempt() as mine:
         if not mine:
             raise TapeduckError(f"Another `tapeduck ship` is sending this archive to {place.url}.")
-        for name in ledger.planned():
+        for name in shipping_log.planned():
             if place.has(_path(name)):
-                ledger.confirm(name)
+                shipping_log.confirm(name)
             else:
-                yield from _send(archive, place, ledger, name, host)
-        for day, call_ids in _new_calls(archive, ledger):
+                yield from _send(archive, place, shipping_log, name, host)
+        for day, call_ids in _new_calls(archive, shipping_log):
             name = f"{day}_{re.sub(r'[^A-Za-z0-9-]+', '-', host)[:64]}-{new_id()}"
-            ledger.plan(name, call_ids)
-            yield from _send(archive, place, ledger, name, host)
-        ledger.compact(archive)
+            shipping_log.plan(name, call_ids)
+            yield from _send(archive, place, shipping_log, name, host)
+        shipping_log.compact(archive)
 
 
 def _path(name: str) -> str:
@@ -59,9 +59,9 @@ def _path(name: str) -> str:
     return f"date={day}/{rest}.parquet"
 
 
-def _new_calls(archive: Archive, ledger: Ledger) -> Iterator[tuple[str, list[str]]]:
+def _new_calls(archive: Archive, shipping_log: ShippingLog) -> Iterator[tuple[str, list[str]]]:
     """A day, and as many of its calls as one file takes."""
-    with archive.stream(_NEW_CALLS.format(is_shipped=ledger.is_shipped())) as (_, _, rows):
+    with archive.stream(_NEW_CALLS.format(is_shipped=shipping_log.is_shipped())) as (_, _, rows):
         present, size = "", 0
         call_ids: list[str] = []
         for call_id, day, call_size in rows:
@@ -74,14 +74,16 @@ def _new_calls(archive: Archive, ledger: Ledger) -> Iterator[tuple[str, list[str
             yield present, call_ids
 
 
-def _send(archive: Archive, place: Place, ledger: Ledger, name: str, host: str) -> Iterator[Shipment]:
+def _send(
+    archive: Archive, place: Place, shipping_log: ShippingLog, name: str, host: str
+) -> Iterator[Shipment]:
     # The draft has no name, so a kill leaves no text behind for `forget` to miss.
     with TemporaryFile(dir=archive.folder.root) as draft:
-        count = write_parquet(draft, archive.calls(Selection(where=ledger.is_in(name))), host)
+        count = write_parquet(draft, archive.calls(Selection(where=shipping_log.is_in(name))), host)
         size = draft.tell()
         if count:
             draft.seek(0)
             place.put(_path(name), draft)
-    ledger.confirm(name)
+    shipping_log.confirm(name)
     if count:
         yield Shipment(_path(name), count, size)

@@ -10,14 +10,14 @@ from tempfile import TemporaryDirectory
 
 import duckdb
 
-from tapeduck.store import database, schema
 from tapeduck.store.archive import Archive
+from tapeduck.store.db import database, schema
+from tapeduck.store.db.tables import move_tail
+from tapeduck.store.db.tail import Progress, write_batch
 from tapeduck.store.errors import TapeduckError
 from tapeduck.store.folder import Folder
 from tapeduck.store.records import Call, Row
 from tapeduck.store.selection import Selection
-from tapeduck.store.tables import move_tail
-from tapeduck.store.tail import Progress, write_batch
 from tapeduck.store.transfer.batches import batches
 from tapeduck.store.transfer.fields import BadRecord
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from duckdb import DuckDBPyConnection
 
-from tapeduck.store import duty, schema
 from tapeduck.store.archive import Archive
+from tapeduck.store.db import schema
+from tapeduck.store.ingest import coordination
 from tapeduck.store.upkeep.rewrite import rewrite, settled
 
 WAIT_SECONDS = 15.0
@@ -48,7 +49,7 @@ def plan(archive: Archive, subject: Subject) -> Erasure:
 def forget(archive: Archive, subject: Subject, *, scrub_leaks: bool, wait: float = WAIT_SECONDS) -> Erasure:
     """Raises Busy if a reader holds the file for longer than `wait`. Then nothing is erased."""
     with (
-        duty.take_over(archive.folder, archive.settings, archive.analyst) as archiver,
+        coordination.take_over(archive.folder, archive.settings, archive.linking) as archiver,
         settled(archiver, wait) as connection,
     ):
         found = _find(connection, archive, subject)

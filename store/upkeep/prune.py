@@ -7,9 +7,10 @@ from typing import Any
 
 from duckdb import DuckDBPyConnection
 
-from tapeduck.store import database, duty
 from tapeduck.store.archive import Archive
-from tapeduck.store.archiver import Archiver
+from tapeduck.store.db import database
+from tapeduck.store.ingest import coordination
+from tapeduck.store.ingest.archiver import Archiver
 from tapeduck.store.settings import Retention
 from tapeduck.store.upkeep.forget import WAIT_SECONDS
 from tapeduck.store.upkeep.rewrite import rewrite, settled
@@ -36,7 +37,7 @@ def plan(archive: Archive, retention: Retention) -> Pruned:
 
 
 def prune(archive: Archive, retention: Retention, wait: float = WAIT_SECONDS) -> Pruned:
-    with duty.take_over(archive.folder, archive.settings, archive.analyst) as archiver:
+    with coordination.take_over(archive.folder, archive.settings, archive.linking) as archiver:
         return _prune(archiver, retention, wait)
 
 

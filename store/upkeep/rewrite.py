@@ -11,11 +11,11 @@ from pathlib import Path
 
 from duckdb import DuckDBPyConnection
 
-from tapeduck.store import database, schema
-from tapeduck.store.archiver import Archiver
+from tapeduck.store.db import database, schema
+from tapeduck.store.db.tables import move_tail
 from tapeduck.store.folder import Folder
+from tapeduck.store.ingest.archiver import Archiver
 from tapeduck.store.privacy.tiers import ASSEMBLY_IDS, WORD_PARAMS
-from tapeduck.store.tables import move_tail
 
 _KEPT_CALLS = """
     SELECT * REPLACE (

@@ -9,8 +9,8 @@ from typing import Any
 import duckdb
 from duckdb import DuckDBPyConnection
 
-from tapeduck.store import database
 from tapeduck.store.archive import Archive
+from tapeduck.store.db import database
 from tapeduck.store.upkeep.rewrite import copy_calls
 
 SAMPLE_CALLS = 8192

@@ -6,9 +6,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from tapeduck.store import duty
 from tapeduck.store.archive import Archive
 from tapeduck.store.folder import FORMAT_VERSION
+from tapeduck.store.ingest import coordination
 from tapeduck.store.journal.writer import Notice, live_writers, notices
 from tapeduck.store.locks import file_holder
 from tapeduck.store.upkeep.sizing import TierSize, measure_tiers
@@ -47,13 +47,13 @@ class Status:
 
     @property
     def is_failing(self) -> bool:
-        is_stuck = (self.lag_seconds or 0) > duty.MAX_HEALTHY_LAG_SECONDS
+        is_stuck = (self.lag_seconds or 0) > coordination.MAX_HEALTHY_LAG_SECONDS
         return bool(is_stuck or self.archiver_error or any(writer.failure for writer in self.writers))
 
 
 def read_status(archive: Archive) -> Status:
     folder = archive.folder
-    report = duty.read_report(folder) if duty.is_served(folder) else None
+    report = coordination.read_report(folder) if coordination.is_served(folder) else None
     holder = file_holder(folder.database, ignore=report.pid if report else None)
     with archive.connect() as connection:
         span: Any = connection.execute(

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from hashlib import sha256
 
-from tapeduck.store import schema
 from tapeduck.store.archive import Archive
+from tapeduck.store.db import schema
 from tapeduck.store.records import Call
 from tapeduck.store.selection import Selection
 
@@ -32,12 +32,12 @@ _REFERENCES = {
 
 
 @dataclass(frozen=True)
-class Fault:
+class Defect:
     call_id: str
     problem: str
 
 
-def verify(archive: Archive, on_call: Callable[[], None] = lambda: None) -> Iterator[Fault]:
+def verify(archive: Archive, on_call: Callable[[], None] = lambda: None) -> Iterator[Defect]:
     references = _REFERENCES | {
         f"is missing, but store.{table} refers to it": f"""
             SELECT call_id FROM store.all_{table} WHERE call_id IS NOT NULL
@@ -50,9 +50,9 @@ def verify(archive: Archive, on_call: Callable[[], None] = lambda: None) -> Iter
     for problem, query in references.items():
         if drops_calls and "finding" in problem:
             continue  # a finding may rest on a call that sampling left out
-        yield from (Fault(call_id, problem) for (call_id,) in archive.query(query).rows)
+        yield from (Defect(call_id, problem) for (call_id,) in archive.query(query).rows)
     for call in archive.calls(Selection(where=f"call_id NOT IN ({_MISSING_PIECE})")):
-        yield from (Fault(call.call_id, problem) for problem in _body_faults(call))
+        yield from (Defect(call.call_id, problem) for problem in _body_faults(call))
         on_call()
 
 

@@ -5,8 +5,8 @@ import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
-from tapeduck.replay.diagnose.offline import findings_by_call, review_calls
-from tapeduck.replay.diagnose.settings import CheckSettings
+from tapeduck.diagnose.offline import findings_by_call, review_calls
+from tapeduck.diagnose.settings import CheckSettings
 from tests.diagnose.plants import Site, Unfit
 from tests.diagnose.scripts import interleave, play
 

@@ -15,11 +15,11 @@ import pytest
 from msgspec.structs import replace
 
 from tapeduck.config import load_config
-from tapeduck.replay.diagnose import index, postings
-from tapeduck.replay.diagnose.audit import check_archive, relink
-from tapeduck.replay.diagnose.live import LiveAnalyst
-from tapeduck.replay.diagnose.offline import review_calls
-from tapeduck.replay.diagnose.settings import CheckSettings
+from tapeduck.diagnose.audit import check_archive, relink
+from tapeduck.diagnose.link import index, postings
+from tapeduck.diagnose.live import LiveLinking
+from tapeduck.diagnose.offline import review_calls
+from tapeduck.diagnose.settings import CheckSettings
 from tapeduck.store.archive import Archive
 from tapeduck.store.selection import Selection
 from tests.diagnose.chats import PROMPT, last
@@ -81,7 +81,7 @@ def fall_behind(cache, spare):
     shutil.copytree(spare, cache)
 
 
-@pytest.mark.parametrize("mishap", [keep, lose, damage, fall_behind])
+@pytest.file.parametrize("mishap", [keep, lose, damage, fall_behind])
 def test_links_and_reported_faults_survive(archive, chats, tmp_path, mishap):
     chats.talk("Ann", 7, build=last(5))
     record(archive, chats.exchanges[:2])
@@ -98,8 +98,8 @@ def test_a_batch_that_was_not_sealed_gets_the_same_links_again(archive, chats):
     archive.folder.create()
     results = []
     for _ in range(2):
-        with closing(LiveAnalyst(archive, SETTINGS, 0)) as analyst:
-            results.append(analyst.review(chats.calls()))
+        with closing(LiveLinking(archive, SETTINGS, 0)) as linking:
+            results.append(linking.review(chats.calls()))
     assert results[0] == results[1]
     assert [call.turn for call in results[1][0]] == [1, 2, 3]
 
@@ -113,9 +113,9 @@ def test_an_index_that_is_read_from_disk_agrees_with_one_in_memory(archive, agen
     ordered = [next(call for call in calls if call.call_id == review.call.call_id) for review in expected]
     linked, found = [], {}
     for batch, at in enumerate(range(0, len(ordered), 50)):
-        with closing(LiveAnalyst(archive, SETTINGS, batch)) as analyst:
-            some, rows = analyst.review(ordered[at : at + 50])
-            analyst.sealed(batch + 1)
+        with closing(LiveLinking(archive, SETTINGS, batch)) as linking:
+            some, rows = linking.review(ordered[at : at + 50])
+            linking.sealed(batch + 1)
         linked += some
         found |= {row.values["call_id"]: [f["detail"] for f in row.values["findings"]] for row in rows}
     assert linked == [review.call for review in expected]

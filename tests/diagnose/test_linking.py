@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tapeduck.replay.diagnose.align import shared_blocks
+from tapeduck.diagnose.link.align import shared_blocks
 from tests.diagnose.chats import PROMPT, last
 from tests.diagnose.scripts import as_parts
 from tests.support.traffic import assistant, system, user

@@ -2,15 +2,15 @@
 
 import pytest
 
-from tapeduck.replay.diagnose.findings import KINDS
-from tapeduck.replay.diagnose.offline import check_calls
-from tapeduck.store.decoder import Decoder
+from tapeduck.diagnose.findings import KINDS
+from tapeduck.diagnose.offline import check_calls
+from tapeduck.store.ingest.decoder import Decoder
 from tests.diagnose.faults import FAULTS
 from tests.diagnose.habits import HABITS
 from tests.diagnose.scoring import run_healthy, run_planted
 from tests.support import traffic
 
-NAMINGS = pytest.mark.parametrize("named", [True, False], ids=["with ids", "without ids"])
+NAMINGS = pytest.file.parametrize("named", [True, False], ids=["with ids", "without ids"])
 
 
 @NAMINGS

@@ -7,11 +7,11 @@ import pytest
 from aiohttp import web
 from msgspec.structs import replace
 
-from tapeduck.replay.diagnose.budget import token_budget
-from tapeduck.replay.diagnose.inputs import diff_inputs
-from tapeduck.replay.diagnose.offline import check_calls
-from tapeduck.replay.diagnose.tree import build_tree
-from tapeduck.replay.diagnose.why import trace_fact
+from tapeduck.diagnose.explain.budget import token_budget
+from tapeduck.diagnose.explain.inputs import diff_inputs
+from tapeduck.diagnose.explain.tree import build_tree
+from tapeduck.diagnose.explain.why import trace_fact
+from tapeduck.diagnose.offline import check_calls
 from tapeduck.store.selection import Selection
 from tests.diagnose.chats import PROMPT, last
 from tests.support.traffic import assistant, completion, record, system, user
@@ -43,7 +43,7 @@ def test_a_fact_that_is_still_there_was_ignored(chats):
     assert why(chats, "B-99").verdict == "never_sent"
 
 
-@pytest.mark.parametrize(
+@pytest.file.parametrize(
     ("meta", "cause"),
     [
         (META, "bug"),
@@ -80,7 +80,7 @@ def test_a_chained_request_holds_what_the_provider_does(chats):
     assert (why(chats).verdict, why(chats, "rule 7").verdict) == ("present", "dropped")
 
 
-@pytest.mark.parametrize("form", [system, user, assistant])
+@pytest.file.parametrize("form", [system, user, assistant])
 def test_a_summary_that_lost_the_fact_is_traced_to_its_call(archive, chats, run, form):
     history = chats.talk("Ann", 3, history=opened(chats), meta=META)
     writer = chats.send([user(f"Summarise: {history[1:5]}")], SUMMARY)

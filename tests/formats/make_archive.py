@@ -12,9 +12,9 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from tapeduck.store import duty
 from tapeduck.store.archive import Archive
 from tapeduck.store.folder import FORMAT_VERSION
+from tapeduck.store.ingest import coordination
 from tests.formats.test_released_archives import read_views
 from tests.store.test_archive import ODD_BODIES, RESPONSES_BODIES
 from tests.store.test_journal import begin, write_calls
@@ -28,7 +28,7 @@ async def leave_a_journal(archive):
     recorder = write_calls(archive.folder, 0)
     long = begin(recorder, "open across a seal")
     write_calls(archive.folder, 2, recorder)
-    with duty.take_over(archive.folder, archive.settings, None) as archiver:
+    with coordination.take_over(archive.folder, archive.settings, None) as archiver:
         archiver.seal_all()
     long.response(200, (("Content-Type", "text/event-stream"),))
     for event in traffic.stream(*map(str, range(60))):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tapeduck.store.folder import FORMAT_VERSION
-from tapeduck.store.tabular import as_json
+from tapeduck.wire.jsontext import as_json
 
 HERE = Path(__file__).parent
 VIEWS = ("calls", "messages", "tool_calls", "bodies", "findings", "replay_runs", "replay_results")

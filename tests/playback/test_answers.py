@@ -6,8 +6,8 @@ import time
 import openai
 import pytest
 
-from tapeduck.store.wire.reply import read_reply
 from tapeduck.testing import Playback
+from tapeduck.wire.reply import read_reply
 from tests.playback.support import ask, calls, post, said, sdk, streamed
 from tests.support import corpus, traffic
 

@@ -2,9 +2,9 @@ import gzip
 
 import pytest
 
-from tapeduck.proxy.playback.deck import Deck
 from tapeduck.proxy.playback.matching import Matcher
 from tapeduck.proxy.playback.paths import parse_path, write_path
+from tapeduck.proxy.playback.recordings import Recordings
 from tapeduck.store.errors import UsageError
 from tests.playback.support import calls
 from tests.support.traffic import assistant, exchange, system, user
@@ -26,8 +26,8 @@ def with_message(position, message):
     return request(messages=[*HISTORY[:position], *filter(None, [message]), *HISTORY[position + 1 :]])
 
 
-def deck(**options):
-    return Deck([request()], Matcher(**options))
+def recordings(**options):
+    return Recordings([request()], Matcher(**options))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def deck(**options):
     ],
 )
 def test_spelling_does_not_matter(sent):
-    assert deck().find(sent)
+    assert recordings().find(sent)
 
 
 @pytest.mark.parametrize(
@@ -67,8 +67,8 @@ def test_spelling_does_not_matter(sent):
     ],
 )
 def test_a_difference_in_meaning_is_a_miss_at_just_that_path(sent, path):
-    assert deck().find(sent) is None
-    assert [write_path(found.path) for found in deck().explain(sent).differences] == [path]
+    assert recordings().find(sent) is None
+    assert [write_path(found.path) for found in recordings().explain(sent).differences] == [path]
 
 
 @pytest.mark.parametrize(
@@ -87,9 +87,9 @@ def test_a_difference_in_meaning_is_a_miss_at_just_that_path(sent, path):
     ],
 )
 def test_ignore_and_mask_cover_what_they_name_and_no_more(options, sent):
-    assert deck().find(sent) is None
-    assert deck(**options).find(sent)
-    assert deck(**options).find(with_message(1, user("Bye"))) is None
+    assert recordings().find(sent) is None
+    assert recordings(**options).find(sent)
+    assert recordings(**options).find(with_message(1, user("Bye"))) is None
 
 
 def test_an_upload_matches_whatever_its_boundary():
@@ -98,7 +98,7 @@ def test_an_upload_matches_whatever_its_boundary():
         media = (("Content-Type", f"multipart/form-data; boundary={boundary.decode()}"),)
         return request(body, path="/v1/audio/transcriptions", fields={"request_headers": media})
 
-    uploads = Deck([upload(b"aaa111", b"\xff1")], Matcher())
+    uploads = Recordings([upload(b"aaa111", b"\xff1")], Matcher())
     assert uploads.find(upload(b"bbb222", b"\xff1"))
     assert uploads.find(upload(b"bbb222", b"\xff2")) is None
 
@@ -106,7 +106,7 @@ def test_an_upload_matches_whatever_its_boundary():
 def test_a_miss_shows_the_closest_recording_around_the_place_where_it_differs():
     rules = "Follow the rules. " * 40
     others = [request(messages=[user(f"Other {number}")]) for number in range(50)]
-    many = Deck([*others, with_message(0, system(rules + "Never refund.")), *others], Matcher())
+    many = Recordings([*others, with_message(0, system(rules + "Never refund.")), *others], Matcher())
     text = str(many.explain(with_message(0, system(rules + "Always refund."))))
     assert "never recorded" in text
     assert "recording 51 " in text

@@ -4,10 +4,10 @@ import subprocess
 import pytest
 from yarl import URL
 
+from tapeduck.proxy.network import Network, Upstream
 from tapeduck.proxy.routing import Router
 from tapeduck.proxy.settings import ProxySettings
 from tapeduck.store.errors import UsageError
-from tapeduck.store.settings import Network, Upstream
 from tests.proxy.test_forwarding import HELLO, send_raw
 from tests.support.files import traces
 from tests.support.gateway import Gateway

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tapeduck.proxy.masking import Masker
-from tapeduck.store.wire.credentials import is_credential
+from tapeduck.wire.credentials import is_credential
 from tests.support import traffic
 from tests.support.files import traces
 from tests.support.gateway import send_chunks

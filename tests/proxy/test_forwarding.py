@@ -12,7 +12,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from tapeduck.store.wire.compression import zstd
+from tapeduck.wire.compression import zstd
 from tests.support import traffic
 from tests.support.gateway import send_chunks
 

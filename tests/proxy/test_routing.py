@@ -2,9 +2,9 @@ import pytest
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from tapeduck.proxy.errors import ProxyError
+from tapeduck.proxy.network import Upstream
 from tapeduck.proxy.routing import Router
 from tapeduck.proxy.settings import ProxySettings
-from tapeduck.store.settings import Upstream
 
 URL = "http://127.0.0.1:1/v1"
 

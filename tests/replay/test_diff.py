@@ -11,7 +11,7 @@ from tapeduck.replay.diff.stance import is_refusal
 from tapeduck.replay.diff.verdict import compare, compare_embeddings
 from tapeduck.replay.diff.words import word_diff
 from tapeduck.store.records import ToolCall
-from tapeduck.store.wire.reply import Reply
+from tapeduck.wire.reply import Reply
 
 
 def said(text=None, **fields):

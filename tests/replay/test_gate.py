@@ -22,15 +22,17 @@ def test_calls_of_one_conversation_count_for_less_than_separate_ones():
 
 
 def test_the_interval_depends_on_the_seed_alone():
-    tally = {Cluster(3, 1): 9, Cluster(2, 0): 40}
-    first = interval(tally, paired=True, seed=1)
+    clusters = {Cluster(3, 1): 9, Cluster(2, 0): 40}
+    first = interval(clusters, paired=True, seed=1)
     assert (
-        first == interval(dict(reversed(tally.items())), paired=True, seed=1) != interval(tally, paired=True)
+        first
+        == interval(dict(reversed(clusters.items())), paired=True, seed=1)
+        != interval(clusters, paired=True)
     )
 
 
 @pytest.mark.parametrize(
-    ("tally", "margin", "outcome"),
+    ("clusters", "margin", "outcome"),
     [
         ({}, 0.05, "undecided"),
         ({Cluster(1, 0): 100}, 0.05, "pass"),
@@ -40,8 +42,8 @@ def test_the_interval_depends_on_the_seed_alone():
         ({Cluster(1, 1): 1}, 0.05, "undecided"),
     ],
 )
-def test_decisions(tally, margin, outcome):
-    assert decide(tally, margin, paired=True).outcome == outcome
+def test_decisions(clusters, margin, outcome):
+    assert decide(clusters, margin, paired=True).outcome == outcome
 
 
 def test_the_calls_said_to_be_missing_would_decide():

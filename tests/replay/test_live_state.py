@@ -3,7 +3,7 @@
 import pytest
 
 from tapeduck.replay.draft import Skip
-from tapeduck.store.wire.messages import content_of
+from tapeduck.wire.messages import content_of
 from tests.replay.scripts import answering, counts, output_message, response, responses_call
 from tests.support import traffic
 from tests.support.traffic import user

@@ -15,8 +15,8 @@ from tapeduck.replay.options import Options
 from tapeduck.replay.sending.quirks import Refusal, fix_for
 from tapeduck.replay.sending.safety import make_safe
 from tapeduck.replay.sending.targets import Gateway, Target
-from tapeduck.store.wire.jsontext import dumps
-from tapeduck.store.wire.reply import Reply
+from tapeduck.wire.jsontext import dumps
+from tapeduck.wire.reply import Reply
 
 WORDS = st.sampled_from(
     [

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 from markdown_it import MarkdownIt
 
-from tapeduck.cli.report_view import woven
+from tapeduck.cli.views.report import woven
 from tests.replay.scripts import answering, last_text, refusal
 from tests.support import traffic
 from tests.support.traffic import assistant, user

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from tapeduck.proxy import recorder as recording
-from tapeduck.store import duty
+from tapeduck.store.ingest import coordination
 from tapeduck.store.journal.writer import Journal
 from tests.serve.test_recording import ask, health, rows
 from tests.store.test_journal import begin, summary, write_calls
@@ -38,7 +38,7 @@ def fill(disk):
 
 def test_a_full_disk_fails_no_call_and_recording_resumes(small_disk, gateway, start, run, archive):
     proxy = start("serve", "--upstream", gateway.url)
-    wait_for(lambda: duty.read_report(archive.folder).moved_at)
+    wait_for(lambda: coordination.read_report(archive.folder).moved_at)
     before = ask(proxy)
     wait_for(archive.folder.tail_files)
     fill(small_disk)

@@ -17,7 +17,7 @@ import openai
 import pytest
 
 import tapeduck
-from tapeduck.store import duty
+from tapeduck.store.ingest import coordination
 from tests.store.test_upkeep import held_open
 from tests.support import traffic
 from tests.support.files import traces
@@ -166,10 +166,10 @@ def test_sigterm_lets_streams_finish_up_to_a_limit(gateway, start, run, finishes
 
 def test_a_stuck_or_dead_archiver_stalls_no_call(gateway, start, run, archive, monkeypatch, caplog):
     proxy = start("serve", "--upstream", gateway.url)
-    pid = wait_for(lambda: duty.read_report(archive.folder).pid)
+    pid = wait_for(lambda: coordination.read_report(archive.folder).pid)
     os.kill(pid, signal.SIGSTOP)
     ask(proxy)
-    monkeypatch.setattr(duty, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(coordination, "PATIENCE_SECONDS", 0.2)
     archive.catch_up()
     assert "behind" in caplog.text
 
@@ -184,8 +184,8 @@ def test_what_a_command_archives_is_logged_and_counted_all_the_same(gateway, sta
     traffic.record(archive, [traffic.chat([traffic.user("Earlier")], params={"user": "u2"})])
     orphan = {"role": "tool", "tool_call_id": "call_1", "content": "42"}
     proxy = start("serve", "--upstream", gateway.url)
-    pid = wait_for(lambda: duty.read_report(archive.folder).pid)
-    with duty.take_over(archive.folder, archive.settings, None):
+    pid = wait_for(lambda: coordination.read_report(archive.folder).pid)
+    with coordination.take_over(archive.folder, archive.settings, None):
         freeze(pid)  # it is left without the lock, as when it has yet to start
     try:
         first, second = ask(proxy), ask(proxy, [traffic.user("Hi"), orphan])
@@ -207,7 +207,7 @@ def test_what_a_command_archives_is_logged_and_counted_all_the_same(gateway, sta
 def test_a_reader_that_holds_the_file_costs_nothing(gateway, start, run, archive):
     Path("config.toml").write_text("[archiver]\nmove_seconds = 0.2\n")
     proxy = start("serve", "--upstream", gateway.url)
-    wait_for(lambda: duty.read_report(archive.folder).moved_at)
+    wait_for(lambda: coordination.read_report(archive.folder).moved_at)
     with held_open(archive) as pid:
         ask(proxy)
         wait_for(lambda: f"PID {pid}" in proxy.log)
@@ -257,7 +257,7 @@ def test_a_wrong_set_up_gets_one_clear_message(gateway, run):
 def test_a_command_without_the_config_still_seals_by_the_proxys_rules(gateway, start, run, archive):
     Path("prod.toml").write_text('[archiver]\nseal_seconds = 600\n[privacy]\nredact = ["emails"]\n')
     proxy = start("serve", "--upstream", gateway.url, "--config", "prod.toml")
-    wait_for(lambda: duty.read_report(archive.folder).moved_at)
+    wait_for(lambda: coordination.read_report(archive.folder).moved_at)
     family = proxy.children()
     ask(proxy, "I am someone@example.com")
     proxy.kill()

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from tapeduck.store import duty
+from tapeduck.store.ingest import coordination
 from tests.support.processes import is_alive, wait_for
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can kill a child with its parent")
 def test_a_stuck_child_does_not_outlive_its_parent(start, gateway, archive):
     server = start("serve", "--upstream", gateway.url)
-    archiver = wait_for(lambda: duty.read_report(archive.folder).pid)
+    archiver = wait_for(lambda: coordination.read_report(archive.folder).pid)
     os.kill(archiver, signal.SIGSTOP)
     server.kill()
     try:

@@ -8,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tapeduck.store import database, duty, schema
 from tapeduck.store.archive import Archive
-from tapeduck.store.decoder import Decoder
+from tapeduck.store.db import database, schema
+from tapeduck.store.db.rows import CALL_FIELDS
 from tapeduck.store.errors import UsageError
-from tapeduck.store.rows import CALL_FIELDS
+from tapeduck.store.ingest import coordination
+from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.selection import Selection
-from tapeduck.store.wire.frame import split
+from tapeduck.wire.frame import split
 from tests.store.test_decoding import rejoined
 from tests.store.test_journal import write_calls
 from tests.support.corpus import turns
@@ -23,13 +24,13 @@ from tests.support.traffic import assistant, chat, completion, exchange, record,
 
 @pytest.fixture
 def bare(tmp_path):
-    """An archive with no analyst, in a folder whose name needs quoting in SQL and in a glob."""
+    """An archive with no linking, in a folder whose name needs quoting in SQL and in a glob."""
     return Archive(tmp_path / "it's [a] k=v")
 
 
 def seal(archive, exchanges):
     """Leaves the calls in the tail, with the tail in the views, as a running `serve` does."""
-    with duty.take_over(archive.folder, archive.settings, None) as archiver:
+    with coordination.take_over(archive.folder, archive.settings, None) as archiver:
         with archive.journal("test") as journal:
             for one in exchanges:
                 journal.add_call(Decoder().decode(one))

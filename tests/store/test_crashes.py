@@ -31,14 +31,18 @@ def die_in(module, name, when, *command):
     [
         pytest.param("pyarrow.parquet", "write_table", "after", id="tail: before the rename"),
         pytest.param(
-            "tapeduck.store.archiver", "write_batch", "after", id="tail: before the journal is trimmed"
+            "tapeduck.store.ingest.archiver", "write_batch", "after", id="tail: before the journal is trimmed"
         ),
         pytest.param(
             "tapeduck.store.journal.reader", "JournalReader.trim", "after", id="tail: after the trim"
         ),
-        pytest.param("tapeduck.store.tables", "_insert", "after", id="tables: before the commit"),
-        pytest.param("tapeduck.store.tables", "_delete", "before", id="tables: before the files are deleted"),
-        pytest.param("tapeduck.store.schema", "install_views", "before", id="tables: before the checkpoint"),
+        pytest.param("tapeduck.store.db.tables", "_insert", "after", id="tables: before the commit"),
+        pytest.param(
+            "tapeduck.store.db.tables", "_delete", "before", id="tables: before the files are deleted"
+        ),
+        pytest.param(
+            "tapeduck.store.db.schema", "install_views", "before", id="tables: before the checkpoint"
+        ),
     ],
 )
 def test_a_killed_archiver_repeats_and_skips_nothing(archive, run, module, name, when):

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from tapeduck.proxy.recorder import Recorder
 from tapeduck.proxy.tape import Tape
-from tapeduck.store import archiver, duty
 from tapeduck.store.errors import UsageError
+from tapeduck.store.ingest import archiver, coordination
 from tapeduck.store.journal import reader, writer
 from tapeduck.store.journal.format import Damage, Kind, Record, RequestHead, pack, scan
 from tapeduck.store.journal.writer import Journal
@@ -137,7 +137,7 @@ def test_a_batch_is_bounded_by_what_it_holds_and_reads(archive, monkeypatch, lim
         tape.request(sent[-1], last=True)
         tape.response(200, (), traffic.as_bytes(traffic.completion("Hello.")))
     recorder.close()
-    with duty.take_over(archive.folder, archive.settings, None) as working:
+    with coordination.take_over(archive.folder, archive.settings, None) as working:
         working.seal_all()
         assert len(archive.folder.tail_files()) == batches
     assert [call.request for call in archive.calls()] == sent

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import tapeduck
-from tapeduck.store.wire.metadata import CONVERSATION_HEADERS, USER_HEADERS, lower_tier, read_metadata
+from tapeduck.wire.metadata import CONVERSATION_HEADERS, USER_HEADERS, lower_tier, read_metadata
 
 
 def read(headers=None, **params):

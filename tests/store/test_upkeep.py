@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 import duckdb
 import pytest
 
-from tapeduck.store import duty
-from tapeduck.store.decoder import Decoder
+from tapeduck.store.ingest import coordination
+from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.privacy.tiers import metadata_only
 from tapeduck.store.upkeep import forget
 from tests.store.test_crashes import die_in
@@ -256,6 +256,8 @@ def test_status_and_verify_say_what_they_do_not_know(shop, run):
 
 
 def test_status_fails_while_the_archiver_is_stuck(shop, run):
-    with duty.archiver_lock(shop.folder).attempt():
-        duty.write_report(shop.folder, duty.Report(pid=1, caught_up_at=time.time() - 600))
+    with coordination.archiver_lock(shop.folder).attempt():
+        coordination.write_report(
+            shop.folder, coordination.ArchiverReport(pid=1, caught_up_at=time.time() - 600)
+        )
         assert "s behind" in run("status", status=1).stdout

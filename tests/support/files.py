@@ -1,6 +1,6 @@
 import duckdb
 
-from tapeduck.store import schema
+from tapeduck.store.db import schema
 
 
 def traces(root, text):

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tapeduck.store.decoder import Decoder
 from tapeduck.store.errors import UsageError
+from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.selection import Selection
 from tapeduck.store.transfer import importer, jsonstream
 from tapeduck.store.transfer.fixture import to_line

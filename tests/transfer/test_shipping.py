@@ -12,7 +12,7 @@ import pytest
 from tapeduck.store.archive import Archive
 from tapeduck.store.errors import TapeduckError
 from tapeduck.store.selection import Selection
-from tapeduck.store.transfer import ledger, shipping
+from tapeduck.store.transfer import shipping, shipping_log
 from tapeduck.store.transfer.places import open_place
 from tests.support.processes import TAPEDUCK, wait_for
 from tests.support.traffic import EPOCH, chat, record, user
@@ -89,7 +89,7 @@ def test_a_kill_at_any_step_neither_loses_nor_repeats_a_call(archive):
 
 
 def test_the_ledger_stays_small_and_needs_no_cache(archive, monkeypatch):
-    monkeypatch.setattr(ledger, "MOST_FILES", 2)
+    monkeypatch.setattr(shipping_log, "MOST_FILES", 2)
     monkeypatch.setattr(shipping, "FILE_CALLS", 2)
     record(archive, [on_day(0) for _ in range(7)])
     assert [file.calls for file in ship(archive)] == [2, 2, 2, 1]

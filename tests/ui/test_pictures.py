@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tapeduck.replay.diagnose.loading import load_tree
+from tapeduck.diagnose.explain.loading import load_tree
 from tapeduck.ui import chat, pictures
 from tapeduck.ui.pages.overview import Timeline
 from tapeduck.ui.rendering import around, marked, money

@@ -2,7 +2,7 @@ import asyncio
 import threading
 from contextlib import closing
 
-from tapeduck.store import database
+from tapeduck.store.db import database
 from tapeduck.ui.reader import Reader
 from tests.support import traffic
 

@@ -9,7 +9,7 @@ import sys
 import click
 
 from tapeduck.store.errors import TapeduckError
-from tapeduck.store.terminal import printable
+from tapeduck.terminal import printable
 
 COMMANDS = {
     "Record and query": ("serve", "demo", "calls", "show", "sql", "ui"),
@@ -60,7 +60,7 @@ def replay_main() -> None:
 
 def _load(name: str) -> click.Command:
     module = "import_" if name == "import" else name
-    command: click.Command = importlib.import_module(f"tapeduck.cli.{module}").command
+    command: click.Command = importlib.import_module(f"tapeduck.cli.commands.{module}").command
     return command
 
 

@@ -13,8 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from tapeduck.store.tabular import as_csv_cell, as_display_text, as_json_object
-from tapeduck.store.terminal import printable
+from tapeduck.tabular import as_csv_cell, as_display_text, as_json_object
+from tapeduck.terminal import printable
 
 TABLE_ROWS = 1000
 _PIPE_WIDTH = 200

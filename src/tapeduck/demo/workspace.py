@@ -4,10 +4,10 @@ import shutil
 from pathlib import Path
 
 from tapeduck.demo.gateway import CANDIDATE_MODEL, RECORDED_MODEL
-from tapeduck.store import duty
 from tapeduck.store.archive import Archive
 from tapeduck.store.errors import UsageError
 from tapeduck.store.folder import Folder
+from tapeduck.store.ingest import coordination
 from tapeduck.store.selection import Selection
 
 DEFAULT_FOLDER = "tapeduck-demo"
@@ -24,7 +24,7 @@ def prepare(path: str) -> Path:
     folder = Folder.at(path)
     config = folder.root / "demo.toml"
     if folder.root.is_dir() and any(folder.root.iterdir()):
-        if not config.is_file() or duty.is_served(folder) or _holds_other_calls(folder):
+        if not config.is_file() or coordination.is_served(folder) or _holds_other_calls(folder):
             raise UsageError(
                 f"{folder.root} holds more than a demo. Give the demo a new folder with --archive."
             )

@@ -18,12 +18,12 @@ def main() -> None:
     log = Log(config.proxy.log)
 
     from tapeduck.store.folder import Folder
-    from tapeduck.store.service import ArchiverService
-    from tapeduck.wiring import analyst_for
+    from tapeduck.store.ingest.service import ArchiverService
+    from tapeduck.wiring import linking_for
 
     gc.freeze()
     gc.set_threshold(400_000)  # a batch is many objects and no cycles
-    ArchiverService(Folder.at(config.archive), config, analyst_for(config), log.calls).run(stop)
+    ArchiverService(Folder.at(config.archive), config, linking_for(config), log.calls).run(stop)
 
 
 def _yield_to_live_calls() -> None:

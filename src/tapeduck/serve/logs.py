@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 
 from tapeduck.store.ids import short_id
 from tapeduck.store.records import Call
-from tapeduck.store.terminal import printable
+from tapeduck.terminal import printable
 
 _CALL_FIELDS = (
     "call_id",

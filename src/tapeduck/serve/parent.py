@@ -14,9 +14,10 @@ from tapeduck.proxy.server import listen, refuse_loop, url_of
 from tapeduck.serve.children import Child
 from tapeduck.serve.logs import Log
 from tapeduck.serve.worker import check_git_dir, router_for, running_worker
-from tapeduck.store import database, duty, schema
+from tapeduck.store.db import database, schema
 from tapeduck.store.errors import UsageError
 from tapeduck.store.folder import Folder
+from tapeduck.store.ingest import coordination
 from tapeduck.store.journal.writer import live_writers
 from tapeduck.store.privacy.salt import configured_salt
 from tapeduck.store.recorded_settings import changes_privacy, record_settings
@@ -48,7 +49,7 @@ def _prepare(folder: Folder, config: Config) -> None:
         _finish_under_old_rules(folder, config)
     try:
         record_settings(folder, config)
-        with duty.archiver_lock(folder).attempt() as mine, suppress(database.Busy):
+        with coordination.archiver_lock(folder).attempt() as mine, suppress(database.Busy):
             if mine and not folder.database.exists():
                 database.create(folder.database, folder.tail)
             elif mine:

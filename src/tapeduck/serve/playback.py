@@ -8,18 +8,18 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from tapeduck.config import Config
-from tapeduck.proxy.playback.deck import Miss
 from tapeduck.proxy.playback.live import going_live, recording_all
 from tapeduck.proxy.playback.player import Listener, Player
+from tapeduck.proxy.playback.recordings import Miss
 from tapeduck.proxy.playback.server import running_playback
 from tapeduck.proxy.routing import Router
 from tapeduck.proxy.server import listen, refuse_loop, url_of
 from tapeduck.store.errors import TapeduckError, UsageError
 from tapeduck.store.folder import open_private
 from tapeduck.store.records import Call, Exchange
-from tapeduck.store.terminal import printable
 from tapeduck.store.transfer.exporter import check_target
 from tapeduck.store.transfer.fixture import to_line
+from tapeduck.terminal import printable
 
 
 class Transcript(Listener):
@@ -54,7 +54,7 @@ class Transcript(Listener):
 
 def play(config: Config, player: Player, transcript: Transcript) -> None:
     asyncio.run(_serve(config, player, transcript))
-    unused = sum(not recording.uses for recording in player.deck.playable)
+    unused = sum(not recording.uses for recording in player.recordings.playable)
     _say(f"Calls answered: {transcript.answers:,}. Recordings not used: {unused:,}.")
     if transcript.failures:
         raise TapeduckError(f"{transcript.failures:,} of the calls could not be played; see above.")
@@ -71,7 +71,7 @@ async def _serve(config: Config, player: Player, transcript: Transcript) -> None
             refuse_loop(listener, router)
             player.live = await running.enter_async_context(going_live(config.proxy, router, config.network))
         await running.enter_async_context(running_playback(listener, player, config.proxy.allowed_hosts))
-        count = len(player.deck.playable)
+        count = len(player.recordings.playable)
         _say(f"Playing {count:,} recording{'s' * (count != 1)}. Point your app at {url_of(listener)}/v1")
         await stop.wait()
 

@@ -19,7 +19,7 @@ from tapeduck.serve.children import be_child
 from tapeduck.serve.logs import Log
 from tapeduck.store.errors import UsageError
 from tapeduck.store.folder import Folder
-from tapeduck.store.wire.jsontext import to_column
+from tapeduck.wire.jsontext import to_column
 
 _GIT_SECONDS = 2.0
 

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tapeduck.replay.diagnose.tree import Tree, Turn, message_text
+from tapeduck.diagnose.explain.tree import Tree, Turn, message_text
 from tapeduck.store.records import Call, Message
-from tapeduck.store.wire.messages import RESULT, SILENT, SYSTEM, TOOL_CALL, USER
+from tapeduck.wire.messages import RESULT, SILENT, SYSTEM, TOOL_CALL, USER
 
 _LONGEST = 50_000
 _STYLES = {SYSTEM: "system", USER: "user", RESULT: "result", SILENT: "system"}
@@ -32,7 +32,7 @@ class Bubble:
 
 
 @dataclass(frozen=True)
-class Scene:
+class TurnView:
     """What one turn brought."""
 
     turn: Turn
@@ -75,7 +75,7 @@ def branch_through(tree: Tree, index: int | None) -> list[int]:
     return tree.path(index)
 
 
-def scenes(tree: Tree, path: Sequence[int]) -> list[Scene]:
+def turn_views(tree: Tree, path: Sequence[int]) -> list[TurnView]:
     children, asides = children_of(tree), _side_calls(tree, path)
     shown: set[int] = set()
     found = []
@@ -85,7 +85,7 @@ def scenes(tree: Tree, path: Sequence[int]) -> list[Scene]:
         shown.update(new, turn.reply)
         siblings = [index] if turn.relation == "side" else children[turn.parent]
         found.append(
-            Scene(
+            TurnView(
                 turn=turn,
                 before=None if turn.parent is None else tree.turns[turn.parent].call,
                 siblings=[tree.turns[sibling].call for sibling in siblings],

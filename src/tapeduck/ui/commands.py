@@ -3,8 +3,8 @@
 import re
 import shlex
 
+from tapeduck.store.db.schema import literal
 from tapeduck.store.folder import Folder
-from tapeduck.store.schema import literal
 
 
 def first_steps(folder: Folder) -> dict[str, str]:

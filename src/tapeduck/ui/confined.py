@@ -22,11 +22,11 @@ import duckdb
 import msgspec
 from duckdb import DuckDBPyConnection
 
-from tapeduck.store import database
+from tapeduck.store.db import database
 from tapeduck.store.errors import TapeduckError
 from tapeduck.store.folder import Folder
-from tapeduck.store.tabular import as_csv_cell, as_display_text
-from tapeduck.store.terminal import csv_text
+from tapeduck.tabular import as_csv_cell, as_display_text
+from tapeduck.terminal import csv_text
 
 MOST_ROWS = 500
 OUT_OF_MEMORY = "The query needs more memory than the console allows. `tapeduck sql` has no limit."
@@ -38,14 +38,14 @@ _MOST_SHOWN_CHARS = 2_000_000
 _MOST_CSV_CHARS = 100_000_000
 
 
-class Job(msgspec.Struct, frozen=True):
+class Query(msgspec.Struct, frozen=True):
     root: str
     sql: str
     as_csv: bool
     seconds: float
 
 
-class Answer(msgspec.Struct, frozen=True):
+class QueryOutcome(msgspec.Struct, frozen=True):
     columns: list[str] = []
     types: list[str] = []
     rows: list[list[str | None]] = []
@@ -56,15 +56,15 @@ class Answer(msgspec.Struct, frozen=True):
 
 
 def main() -> None:
-    job = msgspec.json.decode(sys.stdin.buffer.readline() or sys.exit(1), type=Job)
+    job = msgspec.json.decode(sys.stdin.buffer.readline() or sys.exit(1), type=Query)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     try:
         answer = _answer(job)
     except (MemoryError, duckdb.OutOfMemoryException):
-        answer = Answer(error=OUT_OF_MEMORY)
+        answer = QueryOutcome(error=OUT_OF_MEMORY)
     except (duckdb.Error, TapeduckError, ArithmeticError, ValueError, RecursionError) as error:
         # DuckDB ends by quoting the statement, which is ours and would only confuse.
-        answer = Answer(error=str(error).partition("\n\nLINE 1: FROM query(")[0][:_LONGEST_CELL])
+        answer = QueryOutcome(error=str(error).partition("\n\nLINE 1: FROM query(")[0][:_LONGEST_CELL])
     signal.setitimer(signal.ITIMER_REAL, 0)
     sys.stdout.buffer.write(msgspec.msgpack.encode(answer))
 
@@ -74,7 +74,7 @@ def _die_with_parent() -> None:
     os._exit(1)
 
 
-def _answer(job: Job) -> Answer:
+def _answer(job: Query) -> QueryOutcome:
     folder = Folder.at(job.root)
     with database.reading(folder) as connection:
         _confine(connection, folder)
@@ -84,10 +84,10 @@ def _answer(job: Job) -> Answer:
         columns, types = ([str(column[part]) for column in cursor.description] for part in (0, 1))
         rows = iter(cursor.fetchone, None)
         if job.as_csv:
-            return Answer(csv=_as_csv(columns, rows))
+            return QueryOutcome(csv=_as_csv(columns, rows))
         shown = list(_shown(rows))
         has_more = next(rows, None) is not None
-        return Answer(columns, types, shown, has_more, 1000 * (time.perf_counter() - began))
+        return QueryOutcome(columns, types, shown, has_more, 1000 * (time.perf_counter() - began))
 
 
 def _confine(connection: DuckDBPyConnection, folder: Folder) -> None:

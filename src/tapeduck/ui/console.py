@@ -8,7 +8,7 @@ from contextlib import suppress
 import msgspec
 
 from tapeduck.store.folder import Folder
-from tapeduck.ui.confined import OUT_OF_MEMORY, Answer, Job
+from tapeduck.ui.confined import OUT_OF_MEMORY, Query, QueryOutcome
 
 _AT_ONCE = 2
 
@@ -18,20 +18,22 @@ class Console:
         self._folder, self._seconds = folder, seconds
         self._places = asyncio.Semaphore(_AT_ONCE)
 
-    async def ask(self, sql: str, *, as_csv: bool) -> Answer:
+    async def ask(self, sql: str, *, as_csv: bool) -> QueryOutcome:
         async with self._places:
-            status, output = await _run(Job(str(self._folder.root), sql, as_csv, self._seconds))
+            status, output = await _run(Query(str(self._folder.root), sql, as_csv, self._seconds))
         if status == 0:
-            return msgspec.msgpack.decode(output, type=Answer)
+            return msgspec.msgpack.decode(output, type=QueryOutcome)
         if status == -signal.SIGALRM:
-            return Answer(
+            return QueryOutcome(
                 error=f"The query was stopped after {self._seconds:g} s. "
                 "--sql-timeout allows more, and `tapeduck sql` has no limit."
             )
-        return Answer(error=f"The query's process ended with status {status}. Most likely: {OUT_OF_MEMORY}")
+        return QueryOutcome(
+            error=f"The query's process ended with status {status}. Most likely: {OUT_OF_MEMORY}"
+        )
 
 
-async def _run(job: Job) -> tuple[int, bytes]:
+async def _run(job: Query) -> tuple[int, bytes]:
     """Its standard input stays open, so that the kernel tells it however we end."""
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "tapeduck.ui.confined"),

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from tapeduck.replay.diagnose.budget import token_budget
-from tapeduck.replay.diagnose.tree import Cell, Line, Tree, Turn
+from tapeduck.diagnose.explain.budget import token_budget
+from tapeduck.diagnose.explain.tree import Cell, Line, Tree, Turn
 from tapeduck.store.records import Call
 from tapeduck.ui.charts import Chart, Column, Label, column_labels
 from tapeduck.ui.chat import children_of, heirs_of
@@ -60,7 +60,7 @@ class ContextMap:
 
 
 @dataclass(frozen=True)
-class Node:
+class TreeDot:
     turn: Turn
     depth: int
     lane: int
@@ -96,7 +96,7 @@ def token_chart(calls: Sequence[Call], window: int | None) -> Chart:
     )
 
 
-def tree_nodes(tree: Tree, path: Sequence[int]) -> list[Node]:
+def tree_nodes(tree: Tree, path: Sequence[int]) -> list[TreeDot]:
     """A branch is a lane, and the longest runs straight. A long tree has dots only where it matters."""
     children, heirs, on_path = children_of(tree), heirs_of(tree), set(path)
     waiting: list[tuple[int, int, int | None]] = [
@@ -114,7 +114,7 @@ def tree_nodes(tree: Tree, path: Sequence[int]) -> list[Node]:
             lane, lanes = lanes, lanes + 1
         is_plain = lane == parent_lane and len(children[index]) == 1 and not turn.findings
         has_dot = len(tree.turns) <= _MOST_DOTS or not is_plain
-        nodes.append(Node(turn, depth, lane, parent_lane, index in on_path, has_dot))
+        nodes.append(TreeDot(turn, depth, lane, parent_lane, index in on_path, has_dot))
         heir_last = sorted(children[index], key=lambda child: (child == heirs[index], -child))
         waiting += [(child, depth + 1, lane) for child in heir_last]
     return nodes

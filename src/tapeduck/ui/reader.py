@@ -14,8 +14,8 @@ from typing import TypeVar
 import duckdb
 from duckdb import DuckDBPyConnection
 
-from tapeduck.store import duty
 from tapeduck.store.archive import Archive
+from tapeduck.store.ingest import coordination
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class Reader:
         """A stuck archiver takes seconds to give up on, so not every page waits for it."""
         archive = self.archive
         if archive.folder.exists() and time.monotonic() >= self._next_try:
-            self.lag = duty.catch_up(archive.folder, archive.settings, archive.analyst)
+            self.lag = coordination.catch_up(archive.folder, archive.settings, archive.linking)
             self._next_try = time.monotonic() + _RESPITE_SECONDS if self.lag else 0.0
 
 

@@ -14,14 +14,14 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from tapeduck.replay.diagnose.findings import KINDS
+from tapeduck.diagnose.findings import KINDS
 from tapeduck.replay.diff.verdict import VERDICTS
 from tapeduck.replay.report import wording
 from tapeduck.store.ids import short_id
-from tapeduck.store.tabular import as_json
-from tapeduck.store.terminal import count_of, excerpt, printable, size_of
+from tapeduck.terminal import count_of, excerpt, printable, size_of
 from tapeduck.ui.commands import first_steps
 from tapeduck.ui.visit import url
+from tapeduck.wire.jsontext import as_json
 
 UNKNOWN = "–"
 

@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tapeduck.store.archive import Archive
-from tapeduck.store.database import Busy
+from tapeduck.store.db.database import Busy
 from tapeduck.store.errors import TapeduckError, UsageError
 from tapeduck.ui import guards
 from tapeduck.ui.console import Console

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from tapeduck.replay.diagnose.budget import token_budget, window_of
-from tapeduck.replay.diagnose.inputs import Pair, diff_inputs, tools_by_name
-from tapeduck.replay.diagnose.loading import load_findings
-from tapeduck.replay.diagnose.tree import build_tree
+from tapeduck.diagnose.explain.budget import token_budget, window_of
+from tapeduck.diagnose.explain.inputs import Pair, diff_inputs, tools_by_name
+from tapeduck.diagnose.explain.loading import load_findings
+from tapeduck.diagnose.explain.tree import build_tree
 from tapeduck.replay.diff.words import Span, word_diff
 from tapeduck.store.ids import short_id
 from tapeduck.store.records import Call, header
@@ -22,7 +22,7 @@ _REPLAYS = """
 
 
 @dataclass(frozen=True)
-class Change:
+class ShownPair:
     """A message that differs, or a run of messages that do not."""
 
     pair: Pair
@@ -76,15 +76,15 @@ def _load(visit: Visit) -> Call:
     return found[0]
 
 
-def _changes(pairs: Sequence[Pair]) -> Iterator[Change]:
+def _changes(pairs: Sequence[Pair]) -> Iterator[ShownPair]:
     for change, group in groupby(pairs, lambda pair: pair.change):
         run = list(group)
         if change == "same":
-            yield Change(run[0], len(run))
+            yield ShownPair(run[0], len(run))
         elif change == "changed":
-            yield from (Change(p, spans=word_diff(p.first_text or "", p.second_text or "")) for p in run)
+            yield from (ShownPair(p, spans=word_diff(p.first_text or "", p.second_text or "")) for p in run)
         else:
-            yield from map(Change, run)
+            yield from map(ShownPair, run)
 
 
 def _preview(data: bytes | None) -> str:

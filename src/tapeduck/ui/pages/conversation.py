@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tapeduck.replay.diagnose.budget import window_of
-from tapeduck.replay.diagnose.findings import SEVERITIES
-from tapeduck.replay.diagnose.loading import explain, load_tree
-from tapeduck.replay.diagnose.prompt import read_window
-from tapeduck.replay.diagnose.tree import Tree
-from tapeduck.replay.diagnose.why import Trace, trace_fact
+from tapeduck.diagnose.explain.budget import window_of
+from tapeduck.diagnose.explain.loading import explain, load_tree
+from tapeduck.diagnose.explain.tree import Tree
+from tapeduck.diagnose.explain.why import Trace, trace_fact
+from tapeduck.diagnose.findings import SEVERITIES
+from tapeduck.diagnose.link.prompt import read_window
 from tapeduck.store.archive import Archive
 from tapeduck.store.records import Call
 from tapeduck.ui import chat, commands, pictures
@@ -34,7 +34,7 @@ def conversation(visit: Visit) -> View:
         "conversation_id": conversation_id,
         "about": _about([turn.call for turn in tree.turns]),
         "findings": sorted(found, key=lambda pair: SEVERITIES.index(pair[0].severity)),
-        "scenes": chat.scenes(tree, path),
+        "turn_views": chat.turn_views(tree, path),
         "fact": fact,
         "holders": holders,
         "trace": _trace(archive, tree, path[-1], fact) if fact else None,

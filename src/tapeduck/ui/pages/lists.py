@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tapeduck.replay.diagnose.findings import SEVERITIES
+from tapeduck.diagnose.findings import SEVERITIES
 from tapeduck.store.archive import Archive
 from tapeduck.store.errors import UsageError
 from tapeduck.store.records import Call

@@ -9,7 +9,7 @@ from tapeduck.replay.report import queries
 from tapeduck.replay.report.load import _difference, load_report
 from tapeduck.replay.report.model import Difference, Report
 from tapeduck.replay.report.wording import changes_under_test
-from tapeduck.replay.run.ledger import Run, read_runs
+from tapeduck.replay.run.run_log import Run, read_runs
 from tapeduck.store.archive import Archive
 from tapeduck.store.errors import UsageError
 from tapeduck.ui.filters import choice
@@ -38,21 +38,21 @@ _REASONS = f"""
 
 
 @dataclass(frozen=True)
-class Summary:
+class RunSummary:
     run: Run
     tested: str
     counts: dict[str, int]
     """The candidates' results, by verdict."""
 
 
-def summaries(archive: Archive, most: int, skipped: int = 0) -> list[Summary]:
+def summaries(archive: Archive, most: int, skipped: int = 0) -> list[RunSummary]:
     listed = read_runs(archive, limit=skipped + most)[skipped:]
     rows = archive.query(_COUNTS, [[run.run_id for run in listed]]).rows if listed else []
     results = {run_id: (models, counts) for run_id, models, counts in rows}
     found = []
     for run in listed:
         models, counts = results.get(run.run_id, (run.options.models, {}))
-        found.append(Summary(run, ", ".join([*models, *changes_under_test(run.options)]), counts))
+        found.append(RunSummary(run, ", ".join([*models, *changes_under_test(run.options)]), counts))
     return found
 
 

@@ -4,8 +4,8 @@ from functools import cache
 from textwrap import dedent
 from typing import Any
 
-from tapeduck.store import schema
-from tapeduck.ui.confined import Answer
+from tapeduck.store.db import schema
+from tapeduck.ui.confined import QueryOutcome
 from tapeduck.ui.visit import Download, View, Visit
 
 _EXAMPLES = {
@@ -54,7 +54,7 @@ def query_of(visit: Visit) -> str:
     return visit.query.get("q", "").replace("\r\n", "\n")
 
 
-def console(query: str, answer: Answer | None) -> View | Download:
+def console(query: str, answer: QueryOutcome | None) -> View | Download:
     if answer and answer.csv is not None:
         return Download("query.csv", answer.csv)
     values = {"query": query, "answer": answer, "examples": EXAMPLES, "views": _views()}

@@ -1,0 +1,1 @@
+"""Answering questions about one conversation: its tree, the fate of a fact, the token budget."""

@@ -1,0 +1,91 @@
+"""Finding the first turn after which the model can no longer answer a question, by asking it."""
+
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tapeduck.diagnose.explain.tree import Tree, Turn
+from tapeduck.store.errors import Inconclusive, UsageError
+from tapeduck.wire.messages import USER
+
+Verdict = Literal["found", "unstable", "never_right", "still_right"]
+
+
+@dataclass(frozen=True)
+class Point:
+    """A turn after which the question can be put."""
+
+    call_id: str
+    turn: int | None
+    reply: str | None
+    """What to append, with the question. None where the request already asks it."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    call_id: str
+    turn: int | None
+    is_right: bool
+    answer: str
+
+
+@dataclass(frozen=True)
+class Bisection:
+    verdict: Verdict
+    last_right: Probe | None
+    first_wrong: Probe | None
+    probes: Sequence[Probe]
+
+
+Prober = Callable[[Point], Awaitable[Probe]]
+
+
+def plan(tree: Tree, end: int, expect: re.Pattern[str], ask: str | None) -> tuple[str, list[Point]]:
+    """The question (by default the user's last), and the points from the first that mentions the answer."""
+    turns = [tree.turns[at] for at in tree.path(end)]
+    if any(turn.call.tier == "metadata" for turn in turns):
+        raise Inconclusive("The text of this conversation was not kept, so it cannot be sent again.")
+    own: list[Point] = []
+    if ask is None:
+        asking = [
+            at for at, turn in enumerate(turns) if turn.sent and tree.lines[turn.sent[-1]].hash[0] == USER
+        ]
+        if not asking:
+            raise UsageError("No turn of this conversation ends with a question. Give one with --ask.")
+        last = turns[asking[-1]]
+        ask, turns = tree.lines[last.sent[-1]].text or "", turns[: asking[-1]]
+        own = [Point(last.call.call_id, last.call.turn, None)]
+    mentions = {number for number, line in enumerate(tree.lines) if expect.search(line.text or "")}
+    start = next((at for at, turn in enumerate(turns) if mentions.intersection(turn.sent + turn.reply)), 0)
+    points = [Point(t.call.call_id, t.call.turn, t.call.reply_text) for t in turns[start:] if _is_answered(t)]
+    if len(points + own) < 2:
+        raise Inconclusive("There are fewer than two answered turns to compare.")
+    return ask, points + own
+
+
+async def search(points: Sequence[Point], probe: Prober, repeats: int) -> Bisection:
+    """A binary search, which then asks `repeats` more times on each side of the boundary."""
+    probes: list[Probe] = []
+
+    async def ask(at: int) -> Probe:
+        probes.append(await probe(points[at]))
+        return probes[-1]
+
+    low, high = 0, len(points) - 1
+    if (wrong := await ask(high)).is_right:
+        return Bisection("still_right", wrong, None, probes)
+    if not (right := await ask(low)).is_right:
+        return Bisection("never_right", None, right, probes)
+    while high - low > 1:
+        middle = (low + high) // 2
+        if (found := await ask(middle)).is_right:
+            low, right = middle, found
+        else:
+            high, wrong = middle, found
+    again = [(await ask(at)).is_right == (at == low) for _ in range(repeats) for at in (low, high)]
+    return Bisection("found" if all(again) else "unstable", right, wrong, probes)
+
+
+def _is_answered(turn: Turn) -> bool:
+    return bool(turn.call.reply_text) and not turn.call.tool_calls

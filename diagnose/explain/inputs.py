@@ -1,0 +1,122 @@
+"""Two calls' inputs side by side: their messages aligned, and each setting that differs. Pure."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tapeduck.diagnose.explain.tree import message_text
+from tapeduck.diagnose.link.align import shared_blocks
+from tapeduck.store.records import Call
+from tapeduck.wire.jsontext import as_object, as_objects, as_text, canonical, loads
+
+_PLAIN_FIELDS = ("endpoint", "upstream", "model", "code_version", "conversation_id", "user_id", "purpose")
+_JSON_FIELDS = ("params", "window_config", "assembly", "state", "tags")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A value that differs. None stands for absent."""
+
+    name: str
+    first: Any
+    second: Any
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A message in one request or both, with its position and text in each."""
+
+    change: Literal["same", "removed", "added", "changed", "moved"]
+    role: str
+    first: int | None
+    second: int | None
+    first_text: str | None
+    second_text: str | None
+    is_reply: bool = False
+    """Whether the second request has here what the first call answered."""
+
+
+@dataclass(frozen=True)
+class InputDiff:
+    is_identical: bool
+    """Byte for byte."""
+    settings: Sequence[Setting]
+    messages: Sequence[Pair]
+
+
+def diff_inputs(first: Call, second: Call) -> InputDiff:
+    old, new = _settings(first), _settings(second)
+    settings = [
+        Setting(name, *values) for name in old | new for values in _differing(old.get(name), new.get(name))
+    ]
+    is_identical = first.request_sha256 is not None and first.request_sha256 == second.request_sha256
+    return InputDiff(is_identical, settings, list(_pairs(first, second)))
+
+
+def tools_by_name(call: Call) -> dict[str, Any]:
+    """Empty where the text was not kept. A hosted tool goes by its type."""
+    listed = as_objects(loads(call.tools.raw)) if call.tools and call.tools.raw else []
+    tools = [as_object(tool.get("function")) or tool for tool in listed]
+    return {as_text(tool.get("name") or tool.get("type")) or "?": tool for tool in tools}
+
+
+def _differing(first: Any, second: Any) -> list[tuple[Any, Any]]:
+    """As JSON, where 1 is not true."""
+    return [(first, second)] if canonical(first) != canonical(second) else []
+
+
+def _settings(call: Call) -> dict[str, Any]:
+    values = {name: getattr(call, name) for name in _PLAIN_FIELDS}
+    for name in _JSON_FIELDS:
+        if column := getattr(call, name):
+            values |= _flat(name, loads(column))
+    if call.tools and call.tools.raw is None:
+        values["tools"] = f"not kept, with the hash {call.tools.hash[:12]}"
+    elif tools := tools_by_name(call):
+        values |= {"tools": list(tools)} | {f"tools.{name}": tool for name, tool in tools.items()}
+    return values
+
+
+def _flat(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        return {name: value}
+    return {
+        key: item for part, inner in value.items() for key, item in _flat(f"{name}.{part}", inner).items()
+    }
+
+
+def _pairs(first: Call, second: Call) -> Iterator[Pair]:
+    old, new = [m.hash for m in first.messages], [m.hash for m in second.messages]
+
+    def pair(change: Any, a: int | None, b: int | None) -> Pair:
+        left, right = (None if at is None else call.messages[at] for call, at in ((first, a), (second, b)))
+        either = right or left
+        assert either
+        texts = [message_text(message) if message else None for message in (left, right)]
+        return Pair(
+            change, either.role, a, b, texts[0], texts[1], a is None and either.hash in first.reply_hashes
+        )
+
+    blocks = [*shared_blocks(old, new), (len(old), len(new), 0)]
+    ends = [(0, 0), *((a + size, b + size) for a, b, size in blocks)]
+    gaps = [(range(start[0], a), range(start[1], b)) for start, (a, b, _) in zip(ends, blocks, strict=False)]
+    left_over = [a for removed, _ in gaps for a in removed]
+    moves: dict[int, int] = {}
+    for b in (b for _, added in gaps for b in added):
+        if (a := next((a for a in left_over if old[a] == new[b]), None)) is not None:
+            left_over.remove(a)
+            moves[b] = a
+    for (removed, added), (a, b, size) in zip(gaps, blocks, strict=True):
+        gone = [at for at in removed if at not in moves.values()]
+        for at in added:
+            is_new = at not in moves and new[at] not in first.reply_hashes
+            was = next((g for g in gone if is_new and old[g][0] == new[at][0]), None)
+            while was is not None and (earlier := gone.pop(0)) != was:
+                yield pair("removed", earlier, None)
+            yield (
+                pair("moved", moves[at], at)
+                if at in moves
+                else pair("added" if was is None else "changed", was, at)
+            )
+        yield from (pair("removed", at, None) for at in gone)
+        yield from (pair("same", a + step, b + step) for step in range(size))

@@ -1,0 +1,289 @@
+"""Finding the call that a request continues.
+
+Nearly every request extends a call that has no child yet, and one look-up of its last messages finds
+that. The others are matched against the calls that first said their messages. A request that names no
+conversation needs evidence, since strangers say the same things.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tapeduck.diagnose.link.align import Change, compare, opening
+from tapeduck.diagnose.link.evidence import ENOUGH, SURE, weigh
+from tapeduck.diagnose.link.index import Index, home_index_key, index_key
+from tapeduck.diagnose.link.index_keys import (
+    TIP_LENGTH,
+    failure_index_key,
+    message_index_key,
+    scope_of,
+    summary_index_keys,
+    tip_index_key,
+    tool_call_index_key,
+)
+from tapeduck.diagnose.link.node import STRAY, Node, Setup
+from tapeduck.diagnose.link.prompt import ASSISTANT, Prompt
+from tapeduck.wire.messages import RESULT, USER
+
+_CANDIDATES = 6
+_LATE_PROBES, _EARLY_PROBES = 8, 3
+_RETRY_MS = 10 * 60 * 1000
+
+
+class Link(Struct, frozen=True, kw_only=True, gc=False):
+    parent: Node | None
+    change: Change
+    conversation: str | None
+    """None for a new one that has no name yet."""
+    siblings: Sequence[Node] = ()
+    """Earlier calls with the same parent, latest first."""
+    is_sure: bool = True
+    """False where the parent might belong to someone else who said the same."""
+    forgotten: Node | None = None
+    """The conversation's last turn, where the request shares nothing with it."""
+    borrowed: Node | None = None
+    """The previous response, where that is in another conversation."""
+
+    def is_same_agent(self, sibling: Node, setup: Setup) -> bool:
+        """Whether a sibling and the request come from one job, so that neither is the other's side call."""
+        other = sibling.branch.setup
+        return other.is_like(setup) or (
+            self.parent is not None and all(map(self.parent.branch.is_usual, (other, setup)))
+        )
+
+
+class Linker:
+    def __init__(self, index: Index) -> None:
+        self._index = index
+
+    def link(self, prompt: Prompt, named: str | None) -> Link:
+        """`named` is the conversation that the call itself names."""
+        if prompt.is_chained:
+            return self._follow_chain(prompt, named)
+        scope = scope_of(named, prompt.call.user_id)
+        # A call that failed has used up its parent, but a stranger who opened alike may still be waiting.
+        is_common = not named and prompt.closed <= TIP_LENGTH
+        first, second = (self._retry, self._extension) if is_common else (self._extension, self._retry)
+        return (
+            first(prompt, named, scope)
+            or second(prompt, named, scope)
+            or self._search(prompt, named)
+            or self._afresh(prompt, named)
+        )
+
+    def under(self, parent: Node | None, prompt: Prompt, home: str | None, *, is_sure: bool = True) -> Link:
+        """The link to a given parent in the conversation `home`."""
+        return Link(
+            parent=parent,
+            change=compare(parent, prompt) if parent else opening(prompt),
+            conversation=home,
+            siblings=self._index.children(home, parent) if home else (),
+            is_sure=is_sure,
+        )
+
+    def _follow_chain(self, prompt: Prompt, named: str | None) -> Link:
+        if previous := prompt.call.previous_response_id:
+            found = [self._index.node(number) for number in self._index.filed_under(index_key(previous), 1)]
+        else:
+            found = [node for node in self._index.latest(named, _CANDIDATES) if node.is_ok and node.turn]
+        parent = next((node for node in found if named in (None, node.branch.conversation)), None)
+        parent = parent or next((node for node in found if node.branch.inferred), None)
+        link = self.under(parent, prompt, named or (parent.branch.conversation if parent else None))
+        return replace(link, borrowed=found[0]) if found and parent is None else link
+
+    def _retry(self, prompt: Prompt, named: str | None, scope: str) -> Link | None:
+        """Another try at a question that failed is the same turn."""
+        mark = failure_index_key(scope, prompt.keys[: prompt.closed + 1])
+        for node in map(self._index.node, self._index.filed_under(mark, _CANDIDATES)):
+            is_same = node.sent[: prompt.closed + 1] == prompt.keys[: prompt.closed + 1]
+            is_alike = _is_recent(node, prompt) and node.branch.setup.is_like(Setup.of(prompt))
+            if is_same and (named or node.parent or is_alike):
+                if prompt.call.purpose is None:
+                    self._index.unfile(mark, node.id)
+                return self._beside(node, prompt)
+        if prompt.call.retry_count and prompt.keys and not named:
+            # The first try succeeded, but its answer never reached the app.
+            for node in map(
+                self._index.node, self._index.filed_under(message_index_key(prompt.keys[-1]), _CANDIDATES)
+            ):
+                if _is_twin(node, prompt) and _is_recent(node, prompt) and not self._has_child(node):
+                    return self._beside(node, prompt)
+        return None
+
+    def _extension(self, prompt: Prompt, named: str | None, scope: str) -> Link | None:
+        if not prompt.closed:
+            return None
+        fitting: list[tuple[Node, Change]] = []
+        tips = self._index.filed_under(
+            tip_index_key(scope, prompt.keys[: prompt.closed]), 1 if named else _CANDIDATES
+        )
+        for node in list(map(self._index.node, tips)) or self._callers(prompt, named):
+            change = compare(node, prompt)
+            if change.is_echoed and (named or not any(gap.new for gap in change.gaps[:-1])):
+                fitting.append((node, change))
+        if not fitting:
+            return None
+        node, change = max(fitting, key=lambda fit: _tip_rank(fit, prompt))
+        is_sure = bool(named) or len(fitting) == 1
+        return Link(parent=node, change=change, conversation=node.branch.conversation, is_sure=is_sure)
+
+    def _callers(self, prompt: Prompt, named: str | None) -> list[Node]:
+        """A very short history may hold nothing but a tool call that strangers make too."""
+        made = prompt.messages[prompt.closed - 1].tool_call_ids
+        if named or not made or prompt.closed >= TIP_LENGTH:
+            return []
+        found = self._index.filed_under(
+            tool_call_index_key(prompt.keys[prompt.closed - 1], made[-1]), _CANDIDATES
+        )
+        own = [n for n in map(self._index.node, found) if _may_be_same(n.branch.user, prompt.call.user_id)]
+        return [node for node in own if not self._has_child(node)]
+
+    def _search(self, prompt: Prompt, named: str | None) -> Link | None:
+        homes, candidates = self._candidates(prompt, named)
+        best: tuple[tuple[bool, float, int], Node] | None = None
+        for nodes in candidates:
+            for twin in nodes:
+                if _is_twin(twin, prompt) and (named or twin.parent):
+                    return self._beside(twin, prompt)
+            if fit := _best_fit(nodes, prompt):
+                node, change = fit
+                if named and not change.is_echoed and self._has_child(node):
+                    # Only the start is left, as under a window that pins it.
+                    node = max(nodes, key=lambda other: (other.is_ok, other.id))
+                weight = SURE if named else weigh(node, change, prompt, homes, self._has_child(node))
+                is_own = _may_be_same(node.branch.user, prompt.call.user_id)
+                rank = (is_own, weight, node.id)
+                if weight >= (ENOUGH if is_own else SURE) and (best is None or rank > best[0]):
+                    best = rank, node
+        if best is None:
+            return None
+        (_, weight, _), node = best
+        return self.under(node, prompt, node.branch.conversation, is_sure=weight >= SURE)
+
+    def _candidates(self, prompt: Prompt, named: str | None) -> tuple[dict[str, int], list[list[Node]]]:
+        """How many conversations have said each probed message, and the likely calls of each conversation."""
+        keys = [key for key in prompt.keys[:-1] if key[0] == USER or key[0] in ASSISTANT]
+        if prompt.keys and prompt.keys[-1][0] in ASSISTANT:
+            keys.append(prompt.keys[-1])
+        homes: dict[str, int] = {}
+        numbers: set[int] = set()
+        own = home_index_key(named) if named else None
+        for key in dict.fromkeys([*reversed(keys[-_LATE_PROBES:]), *keys[:_EARLY_PROBES]]):
+            sayers = self._index.filed_under(message_index_key(key), _CANDIDATES)
+            found = list(zip(sayers, self._index.homes(sayers), strict=True))
+            homes[key] = len({home for _, home in found})
+            if named or homes[key] <= 2 or len(homes) <= 2:
+                numbers.update(number for number, home in found if own in (None, home))
+        groups: dict[str | None, dict[int, Node]] = defaultdict(dict, {named: {}} if named else {})
+        for node in map(self._index.node, sorted(numbers)):
+            if node.turn is not None and named in (None, node.branch.conversation):
+                groups[node.branch.conversation][node.id] = node
+        for conversation, nodes in groups.items():
+            latest = [node for node in self._index.latest(conversation, _CANDIDATES) if node.turn is not None]
+            nodes |= {node.id: node for node in [*latest, *self._edited(latest, prompt)]}
+        return homes, [list(nodes.values()) for nodes in groups.values()]
+
+    def _edited(self, latest: Sequence[Node], prompt: Prompt) -> Iterable[Node]:
+        """The call at which an edit far back leaves its branch, however common the messages there are."""
+        node = next(iter(latest), None)
+        if node and prompt.closed and node.said[: prompt.closed] == prompt.keys[: prompt.closed]:
+            while node and len(node.said) >= prompt.closed:
+                node = self._index.parent(node)
+            yield from [node] if node else []
+
+    def _afresh(self, prompt: Prompt, named: str | None) -> Link:
+        """No message ties the request to a call: it is an opening, or all before it became a summary."""
+        if named is None:
+            last = self._summarised(prompt)
+            return self.under(last, prompt, last.branch.conversation if last else None)
+        setup = Setup.of(prompt)
+        has_summary = prompt.window.summarises or "summary_call_id" in prompt.assembly
+        for last in self._index.latest(named, _CANDIDATES):
+            old = last.branch.setup
+            is_same_agent = setup.has_options_of(old) and (setup.has_prompt_of(old) or has_summary)
+            if not (last.turn and last.is_ok and is_same_agent and last.ended <= prompt.started):
+                continue
+            if not (_is_bare(prompt, setup, last) and prompt.window.branching):
+                return self.under(last, prompt, named)
+            return Link(parent=None, change=opening(prompt), conversation=named, forgotten=last)
+        return self.under(None, prompt, named)
+
+    def _summarised(self, prompt: Prompt) -> Node | None:
+        """The last turn of the conversation whose summary the request holds."""
+        for mark in summary_index_keys(prompt):
+            for summary in map(self._index.node, self._index.filed_under(mark, 1)):
+                latest = self._index.latest(summary.branch.conversation, _CANDIDATES)
+                last = next((node for node in latest if node.turn and node.is_ok), None)
+                # Once a turn has followed the summary, another request with it is a recollection.
+                if last and last.id < summary.id and _may_be_same(last.branch.user, prompt.call.user_id):
+                    return last
+        return None
+
+    def _beside(self, sibling: Node, prompt: Prompt) -> Link:
+        return self.under(self._index.parent(sibling), prompt, sibling.branch.conversation)
+
+    def _has_child(self, node: Node) -> bool:
+        return bool(self._index.children(node.branch.conversation, node, 1))
+
+
+def _may_be_same(user: str | None, other: str | None) -> bool:
+    return user is None or other is None or user == other
+
+
+def _is_recent(node: Node, prompt: Prompt) -> bool:
+    return prompt.started - node.ended < _RETRY_MS
+
+
+def _is_bare(prompt: Prompt, setup: Setup, last: Node) -> bool:
+    """Whether the request looks like the opening of `last`, with another question and no summary."""
+    old = last.branch.setup
+    is_short = len(prompt.keys) <= last.branch.preamble + 1 and len(setup.system) <= len(old.system)
+    return is_short and setup.has_prompt_of(old) and not any(key[0] == RESULT for key in prompt.keys[-1:])
+
+
+def _is_twin(node: Node, prompt: Prompt) -> bool:
+    is_turn = node.turn is not None
+    return is_turn and node.sent == prompt.keys and _may_be_same(node.branch.user, prompt.call.user_id)
+
+
+def _tip_rank(fit: tuple[Node, Change], prompt: Prompt) -> tuple[bool, ...]:
+    node, change = fit
+    setup = node.branch.setup
+    has_ended = node.ended <= prompt.started
+    return change.is_extension, setup.system == prompt.system, has_ended, setup.model == prompt.call.model
+
+
+def _best_fit(nodes: Iterable[Node], prompt: Prompt) -> tuple[Node, Change] | None:
+    """The call that accounts for most of the request, with the fewest oddities."""
+    wanted = Counter(prompt.keys)
+    bounds = [(sum(map(wanted.__getitem__, wanted.keys() & _heard(node))), node.id, node) for node in nodes]
+    best: tuple[tuple[int, bool, int], Node, Change] | None = None
+    for bound, _, node in sorted(bounds, reverse=True):
+        if bound == 0 or (best and bound < best[0][0]):
+            break
+        change = compare(node, prompt)
+        if _is_continued(node, change, prompt):
+            oddities = len(change.moved) + sum(len(gap.lost) for gap in change.gaps)
+            rank = (len(prompt.keys) - sum(len(gap.new) for gap in change.gaps), change.is_echoed, -oddities)
+            if best is None or rank > best[0]:
+                best = rank, node, change
+    return best and best[1:]
+
+
+def _heard(node: Node) -> list[str]:
+    strays = () if node.places is None else node.sent
+    return [*node.said, *strays, *(key for form in node.replies for key in form)]
+
+
+def _is_continued(node: Node, change: Change, prompt: Prompt) -> bool:
+    """Whether the request holds the call's reply, or goes on from its question without it."""
+    if change.is_echoed:
+        return True
+    end = change.gaps[-1]
+    asked = node.sent_places[-1] if node.sent else STRAY
+    if not end.new or asked == STRAY or asked not in change.places:
+        return False
+    following = prompt.keys[end.new[0]]
+    return following != node.sent[-1] and (node.is_ok or following[0] in ASSISTANT)

@@ -1,0 +1,54 @@
+"""The gateways that calls go to, and how to reach them. Replay is handed the same settings."""
+
+import re
+import ssl
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator
+
+from tapeduck.store.errors import UsageError
+from tapeduck.store.settings import BaseUrl, ConfigPath, Section, read_secret
+
+
+def _proxy_url(url: str) -> str:
+    """It may hold a password, so the message does not quote it."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or " " in url:
+        raise ValueError("write a URL like http://proxy.internal:3128")
+    return url
+
+
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        raise ValueError('write just the name of a header, such as "api-key"')
+    return name
+
+
+class Upstream(Section):
+    """A gateway that calls may be sent to."""
+
+    url: BaseUrl
+    key_env: str | None = None
+    key_header: Annotated[str, AfterValidator(_header_name)] = "Authorization"
+
+    def key(self) -> str | None:
+        """The key that tapeduck holds for this upstream, if the config names one."""
+        return None if self.key_env is None else read_secret(self.key_env, f"the key for {self.url}")
+
+
+class Network(Section):
+    """How to reach upstreams, for the proxy and for replay."""
+
+    ca_file: ConfigPath | None = None
+    http_proxy: Annotated[str, AfterValidator(_proxy_url)] | None = None
+
+    def tls_context(self) -> ssl.SSLContext:
+        """The system's authorities, and the private one that the config names."""
+        context = ssl.create_default_context()
+        if self.ca_file is not None:
+            try:
+                context.load_verify_locations(self.ca_file)
+            except OSError as error:
+                raise UsageError(f"Cannot use {self.ca_file} as ca_file: {error.strerror}.") from None
+        return context

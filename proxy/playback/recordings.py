@@ -1,0 +1,134 @@
+"""The recordings, which of them are used, and what to say of a request that none answers."""
+
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rapidfuzz.distance import Indel, Prefix
+
+from tapeduck.proxy.playback.matching import ABSENT, Difference, Matcher, Meaning, differences
+from tapeduck.proxy.playback.paths import write_path
+from tapeduck.store.ids import short_id
+from tapeduck.store.records import Call
+from tapeduck.wire.endpoints import WEBSOCKET
+from tapeduck.wire.jsontext import as_json
+
+_COMPARED = 30
+_SHOWN = 6
+_WIDTH = 160
+
+
+@dataclass(eq=False)
+class Recording:
+    number: int
+    """Its place in the fixture, from 1."""
+    call: Call
+    uses: int = 0
+
+    def __str__(self) -> str:
+        return f"recording {self.number} (call {short_id(self.call.call_id)})"
+
+
+@dataclass(frozen=True)
+class Miss:
+    kind: Literal["never_recorded", "already_used"]
+    call: Call
+    closest: Recording | None
+    differences: tuple[Difference, ...] = ()
+    remark: str = ""
+
+    def __str__(self) -> str:
+        request = f"{self.call.method} {self.call.path}"
+        if self.kind == "already_used":
+            return f"{request} matches {self.closest}, but that was already used. {self.remark}"
+        lines = [f"{request} was never recorded. {self.remark}".strip()]
+        if self.closest is not None:
+            lines.append(f"The closest is {self.closest}, which differs at:")
+        for path, recorded, sent in self.differences[:_SHOWN]:
+            old, new = _excerpts(recorded, sent)
+            lines += [f"  {write_path(path) or 'the body'}", f"    recorded: {old}", f"    sent:     {new}"]
+        if len(self.differences) > _SHOWN:
+            lines.append(f"  and {len(self.differences) - _SHOWN} more")
+        return "\n".join(lines)
+
+
+def why_unplayable(call: Call) -> str | None:
+    if call.request is None or call.response is None:
+        return "in the metadata tier, with no bodies"
+    if call.cut:
+        return "recorded only in part"
+    if call.method == WEBSOCKET or not 200 <= (call.status or 200) < 600:
+        return "on a WebSocket"
+    return None
+
+
+class Recordings:
+    def __init__(self, calls: Iterable[Call], matcher: Matcher, *, reuse: bool = False) -> None:
+        self._all: list[Recording] = []
+        self._matcher, self._reuse = matcher, reuse
+        self._by_key: dict[bytes, list[Recording]] = {}
+        for call in calls:
+            self.add(call)
+
+    def add(self, call: Call) -> Recording:
+        """One that cannot be played still has its number, so that numbers are those of the lines."""
+        recording = Recording(len(self._all) + 1, call)
+        self._all.append(recording)
+        if why_unplayable(call) is None:
+            self._by_key.setdefault(self._matcher.meaning(call).key, []).append(recording)
+        return recording
+
+    @property
+    def playable(self) -> list[Recording]:
+        return [one for one in self._all if why_unplayable(one.call) is None]
+
+    def find(self, sent: Call) -> Recording | None:
+        """The next recording of this request. The caller counts its use."""
+        equal = self._by_key.get(self._matcher.meaning(sent).key, [])
+        next_one = min(equal, key=lambda recording: recording.uses, default=None)
+        return next_one if next_one and (self._reuse or not next_one.uses) else None
+
+    def explain(self, sent: Call) -> Miss:
+        meaning = self._matcher.meaning(sent)
+        if equal := self._by_key.get(meaning.key):
+            times = "once" if len(equal) == 1 else f"{len(equal)} times"
+            return Miss(
+                "already_used", sent, equal[-1], remark=f"It was recorded {times}, and sent more often."
+            )
+        hashes = {message.hash for message in sent.messages}
+
+        def rough_distance(recording: Recording) -> tuple[bool, int, int]:
+            theirs = {message.hash for message in recording.call.messages}
+            return recording.call.endpoint != sent.endpoint, len(hashes ^ theirs), recording.uses
+
+        near = heapq.nsmallest(_COMPARED, self.playable, key=rough_distance)
+        if not near:
+            return Miss("never_recorded", sent, None, remark="There is no recording to play.")
+        found = {recording: self._compare(recording, meaning) for recording in near}
+        closest = min(near, key=lambda recording: _distance(found[recording]) + bool(recording.uses))
+        remark = "The closest one is redacted: send its placeholders." if closest.call.redacted else ""
+        return Miss("never_recorded", sent, closest, found[closest], remark)
+
+    def _compare(self, recording: Recording, sent: Meaning) -> tuple[Difference, ...]:
+        return tuple(differences(self._matcher.meaning(recording.call), sent))
+
+
+def _distance(found: Iterable[Difference]) -> float:
+    """Each difference counts for a half to one, by how unlike its values are. Another URL counts for all."""
+    return sum(
+        1e6 if path == ("URL",) else (1 + Indel.normalized_distance(*_excerpts(recorded, sent))) / 2
+        for path, recorded, sent in found
+    )
+
+
+def _excerpts(recorded: Any, sent: Any) -> tuple[str, str]:
+    """Both values, from shortly before the place where they part."""
+    old, new = ("(nothing)" if value is ABSENT else as_json(value) for value in (recorded, sent))
+    shared = Prefix.similarity(old, new)
+    start = shared - _WIDTH // 4 if shared > _WIDTH * 3 // 4 else 0
+
+    def excerpt(text: str) -> str:
+        return "…" * bool(start) + text[start : start + _WIDTH] + "…" * (len(text) > start + _WIDTH)
+
+    return excerpt(old), excerpt(new)

@@ -1,0 +1,150 @@
+"""A run's rows in the archive: writing them, and reading back what resuming needs."""
+
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import msgspec
+
+from tapeduck.replay.options import Options
+from tapeduck.replay.run.requester import RequestFor
+from tapeduck.replay.run.response_cache import CachedResponse, ResponseCache, cache_key
+from tapeduck.replay.run.trial import TrialResult
+from tapeduck.replay.sending.answer import Answer
+from tapeduck.store.archive import Archive
+from tapeduck.store.journal.writer import Journal
+from tapeduck.store.locks import FileLock, is_held
+from tapeduck.wire.jsontext import clean, loads, to_column
+
+State = Literal["running", "done", "interrupted", "stopped", "failed"]
+
+_SENT = "FROM store.all_result_rows WHERE run_id = ? AND NOT reused"
+
+
+@dataclass(frozen=True)
+class Run:
+    run_id: str
+    started_at: datetime
+    options: Options
+    selected_calls: int
+    state: State = "running"
+    error: str | None = None
+
+
+def run_lock(archive: Archive, run_id: str) -> FileLock:
+    """Held while a run is at work."""
+    return FileLock(archive.folder.run / f"replay-{run_id}.lock")
+
+
+def read_runs(archive: Archive, run_id: str | None = None, limit: int | None = None) -> list[Run]:
+    """The latest first. A run whose process was killed is `interrupted`."""
+    sql = """SELECT run_id, started_at, options, selected_calls, state, error FROM replay_runs
+        WHERE $run IS NULL OR run_id = $run ORDER BY started_at DESC LIMIT $limit"""
+    runs = [
+        Run(found, started_at, msgspec.convert(loads(options), Options), *rest)
+        for found, started_at, options, *rest in archive.query(sql, {"run": run_id, "limit": limit}).rows
+    ]
+    return [
+        replace(run, state="interrupted")
+        if run.state == "running" and not is_held(run_lock(archive, run.run_id).path)
+        else run
+        for run in runs
+    ]
+
+
+def read_run(archive: Archive, wanted: str) -> Run:
+    """By its id, or a unique ending."""
+    return read_runs(archive, archive.resolve_id("run", wanted))[0]
+
+
+def spent(archive: Archive, run_id: str) -> float:
+    return float(archive.query(f"SELECT coalesce(sum(cost_usd), 0) {_SENT}", [run_id]).rows[0][0])
+
+
+def refill(responses: ResponseCache, archive: Archive, run_id: str) -> None:
+    sql = f"""
+        SELECT model, is_control, purpose, upstream, draft_sha256, endpoint,
+            CASE WHEN sha256(request) != draft_sha256 THEN request END,
+            adjustments, status, response, error, duration_ms
+        {_SENT}"""
+    with archive.stream(sql, [run_id]) as (_, _, rows):
+        for row in rows:
+            responses.put(cache_key(*row[:5]), CachedResponse(*row[5:]))
+
+
+class RunLog:
+    def __init__(self, journal: Journal, run: Run) -> None:
+        self._journal, self._run = journal, run
+        self.written_bytes = 0
+
+    def add_call(self, call_id: str) -> None:
+        self._journal.add_row("run_calls", {"run_id": self._run.run_id, "call_id": call_id})
+
+    def set_state(self, state: State, error: str | None = None) -> None:
+        run = self._run
+        row = {
+            "run_id": run.run_id,
+            "updated_at": datetime.now(UTC),
+            "started_at": run.started_at,
+            "options": to_column(msgspec.to_builtins(run.options)),
+            "state": state,
+            "error": error and clean(error),
+            "selected_calls": run.selected_calls,
+        }
+        self._journal.add_row("run_rows", row)
+
+    def add_result(self, result: TrialResult) -> None:
+        found = result.comparison
+        reasons = list(map(clean, found.reasons))
+        row = {
+            "verdict": found.verdict,
+            "reasons": reasons,
+            "similarity": found.similarity,
+            "rating": result.rating,
+        }
+        self._add(result.call_id, result.model, result.is_control, result.answer, row)
+
+    def add_side_call(self, request_for: RequestFor, answer: Answer) -> None:
+        self._add(
+            request_for.call.call_id,
+            request_for.model,
+            request_for.is_control,
+            answer,
+            {"purpose": request_for.purpose},
+        )
+
+    def _add(
+        self, call_id: str, model: str, is_control: bool, answer: Answer | None, row: dict[str, Any]
+    ) -> None:
+        row |= {
+            "run_id": self._run.run_id,
+            "call_id": call_id,
+            "model": clean(model),
+            "is_control": is_control,
+        }
+        row |= {"finished_at": datetime.now(UTC), "adjustments": [], **(_columns(answer) if answer else {})}
+        self._journal.add_row("result_rows", row)
+        self.written_bytes += 500 + (len(answer.request) + 2 * len(answer.response) if answer else 0)
+
+
+def _columns(answer: Answer) -> dict[str, Any]:
+    reply = answer.reply
+    return {
+        "adjustments": list(map(clean, answer.adjustments)),
+        "upstream": answer.upstream,
+        "endpoint": answer.endpoint,
+        "response_model": reply.model,
+        "status": answer.status,
+        "error": answer.error,
+        "reply_text": reply.text or reply.refusal,
+        "made_calls": to_column(reply.tool_calls),
+        "finish_reason": reply.finish_reason,
+        "input_tokens": reply.input_tokens,
+        "output_tokens": reply.output_tokens,
+        "cost_usd": answer.cost_usd,
+        "duration_ms": answer.duration_ms,
+        "reused": answer.reused,
+        "draft_sha256": answer.draft_sha256,
+        "request": answer.request,
+        "response": answer.response,
+    }

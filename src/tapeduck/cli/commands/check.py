@@ -1,0 +1,45 @@
+import sys
+from dataclasses import astuple, fields
+from typing import TYPE_CHECKING
+
+import click
+
+from tapeduck.cli.options import Site, format_option, selection_options, site_options
+from tapeduck.store.errors import Inconclusive
+
+if TYPE_CHECKING:
+    from tapeduck.store.selection import Selection
+
+
+@click.command("check")
+@click.option("--all", "show_all", is_flag=True, help="List every finding, not a few of each kind.")
+@click.option("--relink", is_flag=True, help="First link the calls again, from --since on or all of them.")
+@selection_options
+@format_option("table", "json", "jsonl", "csv")
+@site_options
+def command(site: Site, selection: "Selection", form: str, show_all: bool, relink: bool) -> None:
+    """Find faults in how histories were assembled.
+
+    Each is reported once, at the call where it starts, and kept in the findings view. The exit
+    status is 1 if any is an error.
+    """
+    from tapeduck.cli.output import note, write_rows
+    from tapeduck.cli.views.finding import print_findings
+    from tapeduck.diagnose import audit
+    from tapeduck.diagnose.findings import Finding, counted
+
+    config = site.config()
+    archive = site.open(config)
+    if relink:
+        note(f"{counted(audit.relink(archive, config.check, selection.since), 'link')} changed.")
+    findings = audit.check_archive(archive, config.check, selection)
+    total = archive.count(selection)
+    if form != "table":
+        columns = [field.name for field in fields(Finding)]
+        write_rows(form, columns, ["VARCHAR"] * len(columns), map(astuple, findings))
+    elif total:
+        print_findings(findings, total, show_all=show_all)
+    if not total:
+        raise Inconclusive("No call matches.")
+    if any(finding.severity == "error" for finding in findings):
+        sys.exit(1)

@@ -1,0 +1,84 @@
+from contextlib import suppress
+from datetime import datetime
+from itertools import count
+from typing import TYPE_CHECKING
+
+import click
+
+from tapeduck.cli.options import Site, site_options
+from tapeduck.store.errors import Inconclusive, TapeduckError
+
+if TYPE_CHECKING:
+    from tapeduck.store.transfer.importer import Summary
+    from tapeduck.store.transfer.reading import Problem
+
+_PROBLEMS_SHOWN = 200
+
+
+@click.command("import")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option("--encoding", metavar="NAME", help="Of text that is not Unicode, such as cp1252.")
+@site_options
+def command(site: Site, paths: tuple[str, ...], encoding: str | None) -> None:
+    """Add calls from exports, shipped files and your own JSONL logs.
+
+    PATH is a file, a folder, s3://BUCKET/PREFIX, or - for stdin. A log has one object a line, with
+    ts, session_id, model, messages and response; or just messages, for a whole conversation.
+    Importing twice adds nothing. A broken line is reported, the rest loads, and the exit status is 1.
+    """
+    from tapeduck.cli.output import note, progress_bar
+    from tapeduck.diagnose.audit import relink
+    from tapeduck.store.db.database import Busy
+    from tapeduck.store.transfer.importer import import_sources
+    from tapeduck.store.transfer.sources import find_sources
+    from tapeduck.wiring import archive_for
+
+    config = site.config()
+    archive = archive_for(config)
+    if not (sources := find_sources(paths)):
+        raise Inconclusive("There is no file to import.")
+    numbers = count(1)
+
+    def report(problem: "Problem") -> None:
+        if next(numbers) <= _PROBLEMS_SHOWN:
+            note(f"{problem}.")
+
+    with progress_bar() as bar:
+        task = bar.add_task("Importing (kB)", total=sum(source.size for source in sources) // 1000 or None)
+
+        def link(since: datetime) -> None:
+            """Calls may have come out of order, or belong between those that the archive has."""
+            bar.update(task, visible=False)
+            bar.add_task("Linking and checking", total=None)
+            with suppress(Busy):  # a reader only delays the moment at which the new links show
+                relink(archive, config.check, since)
+
+        summary = import_sources(
+            archive,
+            sources,
+            encoding=encoding,
+            on_problem=report,
+            on_progress=lambda done: bar.update(task, completed=done // 1000),
+            relink=link,
+        )
+    click.echo(_in_words(summary))
+    if summary.undated:
+        note(f"The log gives no time for {summary.undated:,} of them, so they have that of this import.")
+    if summary.problems:
+        shown = f"the first {_PROBLEMS_SHOWN} are" if summary.problems > _PROBLEMS_SHOWN else "as"
+        raise TapeduckError(
+            f"{summary.problems:,} of the lines or files could not be read ({shown} listed above). "
+            "Mend them and import again: nothing is added twice."
+        )
+    if not (summary.added or summary.present or summary.merged_before):
+        raise Inconclusive("There is no call to import.")
+
+
+def _in_words(summary: "Summary") -> str:
+    text = f"Imported {summary.added:,} call{'s' * (summary.added != 1)}"
+    text += f" from {summary.files:,} file{'s' * (summary.files != 1)}."
+    if summary.present:
+        text += f" Already in the archive: {summary.present:,}."
+    if summary.merged_before:
+        text += f" Shipped files merged before: {summary.merged_before:,}."
+    return text

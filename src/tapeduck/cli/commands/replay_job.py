@@ -1,0 +1,156 @@
+"""The steps of the `replay` command, and what each says to the user."""
+
+import asyncio
+import gc
+import signal
+import sys
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import uvloop
+
+from tapeduck.cli.commands.report import exit_by_gate
+from tapeduck.cli.output import note, progress_bar
+from tapeduck.cli.views.report import print_estimate, print_report
+from tapeduck.config import Config
+from tapeduck.replay.options import Options
+from tapeduck.replay.report.load import load_report
+from tapeduck.replay.report.model import Report
+from tapeduck.replay.report.wording import changes_under_test, count
+from tapeduck.replay.run.estimate import Estimate, estimate
+from tapeduck.replay.run.plan import Plan, plan_new, plan_rest
+from tapeduck.replay.run.run_log import Run, read_run
+from tapeduck.replay.run.runner import execute, new_run, planned_targets
+from tapeduck.replay.sending.answer import Halt
+from tapeduck.replay.sending.sender import Sender
+from tapeduck.replay.sending.targets import Destinations
+from tapeduck.replay.window import Policy
+from tapeduck.store.archive import Archive
+from tapeduck.store.errors import Inconclusive, TapeduckError, UsageError
+from tapeduck.store.ids import short_id
+from tapeduck.store.selection import Selection
+from tapeduck.terminal import printable
+from tapeduck.wire.jsontext import as_json
+
+_INTERRUPTED_STATUS = 130
+
+
+def planned(archive: Archive, selection: Selection, flags: dict[str, Any]) -> tuple[Run, Plan]:
+    options = _options(archive, flags)
+    plan = plan_new(archive, selection, options)
+    if not plan:
+        raise Inconclusive("No call matches, so there is nothing to replay.")
+    if options.control_run:
+        _require_overlap(archive, plan, options.control_run)
+    return new_run(options, plan), plan
+
+
+def resumed(archive: Archive, wanted: str, max_cost: float | None) -> tuple[Run, Plan]:
+    run = read_run(archive, wanted)
+    options = msgspec.structs.replace(run.options, max_cost=max_cost or run.options.max_cost)
+    return replace(run, options=options), plan_rest(archive, run.run_id, options)
+
+
+def announce(archive: Archive, config: Config, run: Run, plan: Plan) -> None:
+    for name, target in planned_targets(archive, Destinations(config, run.options), plan, run.options):
+        key = f"with the key in {target.gateway.key_env}" if target.gateway.key else "with no key"
+        note(f"{printable(name, one_line=True)} → {target.url}, {key}")
+    note(f"{count(len(plan), 'call')} in {count(plan.conversations, 'conversation')}.")
+
+
+def rehearse(archive: Archive, config: Config, run: Run, plan: Plan, form: str) -> None:
+    async def estimated() -> dict[str, Estimate]:
+        async with Sender(archive, config, run.options) as sender:
+            return await estimate(archive, sender, plan, run.options)
+
+    estimates = asyncio.run(estimated())
+    if form == "json":
+        models = {name: vars(one) for name, one in estimates.items()}
+        print(as_json({"run_id": None, "selected_calls": len(plan), "models": models}, indent=2))
+    else:
+        print_estimate(estimates)
+    judged = " The judge is not counted: it takes two requests for each differing reply." * bool(
+        run.options.judge
+    )
+    note(f"Nothing was sent. Replies are taken to be as long as the recorded ones.{judged}")
+
+
+def perform(
+    archive: Archive, config: Config, run: Run, plan: Plan, *, resuming: bool, form: str, shown: int
+) -> None:
+    resume = f"`replay --resume {short_id(run.run_id)}` continues it."
+    note(f"Run {short_id(run.run_id)} {'resumes' if resuming else 'starts'}.")
+    gc.freeze()  # else each full collection walks all of the SDK's classes, while every request waits
+    gc.set_threshold(20_000)
+    try:
+        halt = uvloop.run(_with_progress(archive, config, run, plan, resuming))
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        note(f"Interrupted. {resume}")
+        sys.exit(_INTERRUPTED_STATUS)
+    archive.catch_up()
+    report = load_report(archive, read_run(archive, run.run_id), shown=shown)
+    if report.models or form != "terminal":
+        print_report(report, form)
+    if halt:
+        remedy = "Once that is put right" if halt.exit_status == 1 else "With a higher one"
+        raise type(halt)(f"{halt} {remedy}, {resume}")
+    exit_by_gate(report)
+    _require_answers(report)
+
+
+async def _with_progress(
+    archive: Archive, config: Config, run: Run, plan: Plan, resuming: bool
+) -> Halt | None:
+    if task := asyncio.current_task():
+        for number in (signal.SIGINT, signal.SIGTERM):  # a background job starts with SIGINT ignored
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    finished = sum(len(entry.finished or ()) for entry in plan) if resuming else 0
+    with progress_bar() as bar:
+        row = bar.add_task("Replaying", total=len(plan) * len(run.options.arms), completed=finished)
+        return await execute(
+            archive, config, run, plan, resuming=resuming, on_result=lambda: bar.advance(row)
+        )
+
+
+def _options(archive: Archive, flags: dict[str, Any]) -> Options:
+    control, lender = flags["control"], flags["control_run"]
+    if lender and (control is not None or flags["control_upstream"]):
+        raise UsageError("--control-run takes the place of --control, --no-control and --control-upstream.")
+    if control is False and flags["control_upstream"]:
+        raise UsageError("--control-upstream asks for a control, and --no-control for none.")
+    if flags["pins"] and flags["window"] is None:
+        raise UsageError("--pin keeps messages that a window would drop, so it needs --window.")
+    if flags["window"] is not None:
+        Policy.parse(flags["window"], flags["pins"])
+    if control is None:
+        control = not lender and (flags["gate"] is not None or flags["control_upstream"] is not None)
+    settled: dict[str, Any] = {"control": control, "control_run": lender and _control_run(archive, lender)}
+    return Options(**flags | settled)
+
+
+def _control_run(archive: Archive, wanted: str) -> str:
+    run = read_run(archive, wanted)
+    sql = "SELECT 1 FROM replay_results SEMI JOIN calls USING (call_id, model) WHERE run_id = ? LIMIT 1"
+    is_plain = not any(changes_under_test(run.options))
+    if not (run.options.control or (is_plain and archive.query(sql, [run.run_id]).rows)):
+        raise UsageError(
+            f"Run {short_id(run.run_id)} cannot be the control: it never sent the recorded requests, "
+            "unchanged, to the recorded model."
+        )
+    return run.run_id
+
+
+def _require_overlap(archive: Archive, plan: Plan, lender: str) -> None:
+    sql = "SELECT DISTINCT call_id FROM replay_results WHERE run_id = ?"
+    lent = {call_id for (call_id,) in archive.query(sql, [lender]).rows}
+    if not any(entry.call_id in lent for entry in plan):
+        raise UsageError(f"Run {short_id(lender)} has none of these calls, so it cannot be their control.")
+
+
+def _require_answers(report: Report) -> None:
+    candidates = report.candidates.values()
+    if not any(model.changed_rate is not None for model in candidates):
+        raise Inconclusive("Every call was skipped.")
+    if not any(model.replayed.calls for model in candidates):
+        raise TapeduckError("Every call that was sent failed.")

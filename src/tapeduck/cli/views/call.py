@@ -1,0 +1,117 @@
+"""One call, as `show` prints it."""
+
+from collections.abc import Sequence
+
+from rich.padding import Padding
+from rich.text import Text
+
+from tapeduck.cli.output import console, facts
+from tapeduck.cli.views.finding import finding_line
+from tapeduck.diagnose.explain.budget import TokenBudget, token_budget
+from tapeduck.diagnose.explain.inputs import tools_by_name
+from tapeduck.diagnose.findings import Finding
+from tapeduck.store.records import Call, Message, ToolCall
+from tapeduck.terminal import printable
+from tapeduck.wire.messages import message_value, tool_calls_of
+
+
+def print_call(call: Call, window: int | None = None, findings: Sequence[Finding] = ()) -> None:
+    """`window` is the model's, in tokens."""
+    out = console()
+    counts = {
+        "in": call.input_tokens,
+        "cached": call.cached_tokens,
+        "out": call.output_tokens,
+        "reasoning": call.reasoning_tokens,
+    }
+    timing = {"in all": call.duration_ms, "to the first token": call.first_token_ms}
+    out.print(
+        facts(
+            [
+                ("call", call.call_id),
+                ("started", f"{call.started_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"),
+                ("request", f"{call.method} {call.path}" + (f" → {call.upstream}" if call.upstream else "")),
+                ("model", call.model),
+                ("answered by", call.response_model if call.response_model != call.model else None),
+                ("outcome", call.outcome + (f" (HTTP {call.status})" if call.status else "")),
+                ("error", call.error),
+                (
+                    "time",
+                    ", ".join(f"{ms:,.0f} ms {what}" for what, ms in timing.items() if ms is not None)
+                    or None,
+                ),
+                ("tokens", ", ".join(f"{n:,} {what}" for what, n in counts.items() if n is not None) or None),
+                ("cost", None if call.cost_usd is None else f"${call.cost_usd:.6f}"),
+                ("budget", _budget(token_budget(call, window)) if call.messages else None),
+                (
+                    "conversation",
+                    call.conversation_id and call.conversation_id + " (inferred)" * bool(call.inferred),
+                ),
+                ("turn", call.turn),
+                ("continues", call.parent_call_id),
+                ("user", call.user_id),
+                ("code version", call.code_version),
+                ("window", call.window_config),
+                ("assembly", call.assembly),
+                ("state", call.state),
+                ("tags", call.tags),
+                ("purpose", call.purpose),
+                ("params", call.params),
+                ("tools", ", ".join(tools_by_name(call)) or None),
+                ("fingerprint", call.request_sha256),
+                ("kept as", _caveats(call)),
+                *(("note", note) for note in call.notes),
+                *(("finding", finding_line(finding)) for finding in findings),
+            ]
+        )
+    )
+    for position, message in enumerate(call.messages):
+        out.print(Text(f"\n[{position}] {printable(message.role, one_line=True)}", "bold"))
+        out.print(Padding(_message_text(message), (0, 0, 0, 4), expand=False))
+    if call.reply_text or call.tool_calls or call.refusal:
+        ending = f" ({printable(call.finish_reason, one_line=True)})" if call.finish_reason else ""
+        out.print(Text(f"\nreply{ending}", "bold green"))
+        out.print(
+            Padding(
+                _lines(call.reply_text or call.refusal, list(call.tool_calls)), (0, 0, 0, 4), expand=False
+            )
+        )
+
+
+def _budget(budget: TokenBudget) -> str:
+    parts = {
+        "system": budget.system,
+        "tools": budget.tools,
+        "images": budget.images,
+        "history": budget.history,
+    }
+    shares = " + ".join(f"{name} {tokens:,}" for name, tokens in parts.items())
+    text = (
+        f"{shares} = {budget.input:,} tokens ({'the split is' if budget.is_counted else 'all'} estimated)\n"
+    )
+    text += f"reserve {budget.reserve:,}" if budget.reserve else "no reserve"
+    if budget.window is None or budget.free is None:
+        return f"{text}; the model's window is unknown"
+    left = f"{budget.free:,} free" if budget.free >= 0 else f"{-budget.free:,} too many"
+    return f"{text}; {1 - budget.free / budget.window:.0%} of a window of {budget.window:,}, {left}"
+
+
+def _caveats(call: Call) -> str | None:
+    found = {"metadata only": call.tier == "metadata", "redacted": call.redacted, "cut": call.cut}
+    return ", ".join(word for word, holds in found.items() if holds) or None
+
+
+def _message_text(message: Message) -> Text:
+    value = message_value(message)
+    if value is None:
+        return Text(f"({message.chars:,} characters, not kept)", "dim")
+    text = _lines(message.text, tool_calls_of(value))
+    if message.media:
+        text.append(f" [{message.media} attached]", "dim")
+    return text or Text(f"({printable(message.kind)}, no text)", "dim")
+
+
+def _lines(text: str | None, calls: list[ToolCall]) -> Text:
+    lines = [Text(printable(text))] if text else []
+    lines += [Text(printable(f"→ {made.name}({made.arguments or ''})"), "cyan") for made in calls]
+    return Text("\n").join(lines)

@@ -1,0 +1,135 @@
+"""A run's report, and a dry run's estimate, on the terminal or as a document."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tapeduck.cli.output import console, table
+from tapeduck.cli.views import report_documents
+from tapeduck.replay.diff.words import Span, word_diff
+from tapeduck.replay.report import wording
+from tapeduck.replay.report.model import Difference, Report
+from tapeduck.store.ids import short_id
+from tapeduck.terminal import excerpt, printable
+
+if TYPE_CHECKING:
+    from tapeduck.replay.run.estimate import Estimate
+
+_STYLES = {"changed": "yellow", "error": "red", "reworded": "blue", "pass": "green", "fail": "red"}
+_SPANS = {"removed": ("[-", "-]", "red"), "added": ("{+", "+}", "green")}
+_CONTEXT = 100
+_LONGEST_SPAN = 600
+_REWRITTEN = 0.5
+"""Below this similarity, two texts read better one above the other than woven together."""
+
+
+def as_document(report: Report, form: str) -> str:
+    if form == "html":
+        from tapeduck.cli.views.report_page import to_html
+
+        return to_html(report)
+    return {
+        "json": report_documents.to_json,
+        "markdown": report_documents.to_markdown,
+        "junit": report_documents.to_junit,
+    }[form](report)
+
+
+def print_report(report: Report, form: str = "terminal") -> None:
+    if form != "terminal":
+        print(as_document(report, form))
+        return
+    out = console()
+    out.print(Text(printable(wording.headline(report)), "bold"))
+    for columns, rows in (wording.summary_table(report), wording.usage_table(report)):
+        if rows:
+            out.print("", _table(columns, rows))
+    for name, model in report.models.items():
+        if found := list(wording.findings(report, model)):
+            out.print("", Text(printable(name, one_line=True), "bold"), sep="\n")
+            _print_indented(out, Text("\n".join(excerpt(line, 400) for line in found)))
+    if report.notes:
+        out.print("", *(Text(printable(note), "dim") for note in report.notes), sep="\n")
+    for difference in report.differences:
+        title = Text.assemble((difference.verdict, f"bold {_STYLES[difference.verdict]}"), "  ")
+        out.print("", title.append(printable(wording.place(difference), one_line=True), "dim"), sep="\n")
+        _print_indented(out, Text("\n").join(_lines(difference)))
+    if report.more_differences:
+        command = f"tapeduck report {short_id(report.run_id)} --show N"
+        out.print(
+            "", Text(f"{report.more_differences:,} more differ: `{command}` lists them.", "dim"), sep="\n"
+        )
+    if report.gate:
+        style = f"bold {_STYLES.get(report.gate.outcome, 'yellow')}"
+        out.print("", Text(wording.gate_line(report) or "", style), sep="\n")
+
+
+def print_estimate(estimates: "dict[str, Estimate]") -> None:
+    rows = [
+        [
+            name,
+            *(
+                f"{n:,}"
+                for n in (one.calls, one.skipped.total(), one.requests, one.input_tokens, one.output_tokens)
+            ),
+            wording.dollars(one.cost_usd),
+        ]
+        for name, one in estimates.items()
+    ]
+    out = console()
+    out.print(
+        _table(["model", "calls", "skipped", "requests", "tokens in", "tokens out", "estimated cost"], rows)
+    )
+    for name, one in estimates.items():
+        for reason, calls in one.skipped.most_common():
+            out.print(Text(printable(f"{name}: {calls:,} skipped: {reason}", one_line=True)))
+
+
+def _table(columns: list[str], rows: list[list[str]]) -> Table:
+    made = table(*columns, right=columns[1:])
+    for row in rows:
+        made.add_row(*(Text(printable(cell, one_line=True)) for cell in row))
+    return made
+
+
+def _print_indented(out: Console, text: Text) -> None:
+    for line in text.wrap(out, max(out.width - 2, 1)):
+        line.rstrip()
+        out.print(Text("  ") + line)
+
+
+def _lines(difference: Difference) -> Iterator[Text]:
+    yield from (Text(f"• {excerpt(reason, 400)}") for reason in difference.reasons)
+    if difference.question:
+        yield Text(f"user: {excerpt(difference.question, 160)}", "dim")
+    if difference.verdict == "error":
+        return
+    old, new = str(difference.recorded), str(difference.replayed)
+    if (difference.similarity or 0) >= _REWRITTEN:
+        yield woven(old, new)
+    else:
+        for sign, text, style in (("-", old, "red"), ("+", new, "green")):
+            yield Text(f"{sign} {excerpt(text, _LONGEST_SPAN) or '(nothing)'}", style)
+
+
+def woven(old: str, new: str) -> Text:
+    """Marked as `git diff --word-diff` does, so that it also reads without colour."""
+    spans = word_diff(old, new)
+    for index, (span, after) in enumerate(pairwise(spans)):
+        if (span.kind, after.kind) == ("removed", "added"):  # or a line break would part the two
+            spans[index] = Span("removed", span.text.rstrip())
+    return Text().join(map(_span, spans))
+
+
+def _span(span: Span) -> Text:
+    if span.kind == "equal":
+        is_long = len(span.text) > 3 * _CONTEXT
+        return Text(printable(f"{span.text[:_CONTEXT]} … {span.text[-_CONTEXT:]}" if is_long else span.text))
+    opener, closer, style = _SPANS[span.kind]
+    text = span.text.rstrip()
+    shown = text if len(text) <= _LONGEST_SPAN else text[:_LONGEST_SPAN] + "…"
+    return Text.assemble((opener + printable(shown) + closer, style), printable(span.text[len(text) :]))

@@ -1,0 +1,114 @@
+"""A conversation, as `show` prints it: each message once, and what each turn added and lost."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from tapeduck.cli.output import console, facts
+from tapeduck.cli.views.finding import finding_line
+from tapeduck.diagnose.explain.tree import Tree, Turn
+from tapeduck.diagnose.findings import counted
+from tapeduck.store.ids import short_id
+from tapeduck.terminal import excerpt, printable
+
+_DEEPEST_INDENT = 8
+_LISTED_RANGES = 8
+
+
+def print_tree(tree: Tree, *, full: bool = False) -> None:
+    out, calls = console(), [turn.call for turn in tree.turns]
+    costs = [call.cost_usd for call in calls if call.cost_usd is not None]
+    inferred = " (inferred)" if all(call.inferred for call in calls) else ""
+    out.print(
+        facts(
+            [
+                ("conversation", f"{calls[0].conversation_id}{inferred}"),
+                ("user", ", ".join(dict.fromkeys(call.user_id for call in calls if call.user_id)) or None),
+                ("started", f"{calls[0].started_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"),
+                ("calls", f"{len(calls):,}"),
+                ("cost", f"${sum(costs):.6f}" if costs else None),
+            ]
+        )
+    )
+    shown: set[int] = set()
+    for index, depth in _in_order(tree):
+        margin = "│ " * min(depth, _DEEPEST_INDENT)
+        width = None if full else max(out.width - len(margin) - 26, 20)
+        rows = [Text(), _heading(tree, tree.turns[index]), *_body(tree, tree.turns[index], shown, width)]
+        wrapped = [
+            Text.assemble((margin, "dim"), "    " * (number > 0), part)
+            for row in rows
+            for number, part in enumerate(row.wrap(out, max(out.width - len(margin) - 4, 20)))
+        ]
+        out.print(Text("\n").join(wrapped), soft_wrap=True)
+
+
+def _in_order(tree: Tree) -> Iterator[tuple[int, int]]:
+    """Depth first. Side branches come first and are indented, so the longest runs straight down."""
+    children: dict[int | None, list[int]] = defaultdict(list)
+    heights = [0] * len(tree.turns)
+    for index, turn in reversed(list(enumerate(tree.turns))):
+        children[turn.parent].append(index)
+        if turn.parent is not None:
+            heights[turn.parent] = max(heights[turn.parent], heights[index] + 1)
+    waiting = [(index, 0) for index in children[None]]
+    while waiting:
+        index, depth = waiting.pop()
+        yield index, depth
+        own = [child for child in children[index] if tree.turns[child].relation != "side"]
+        main = max(own, key=heights.__getitem__, default=None)
+        waiting += [] if main is None else [(main, depth)]
+        waiting += [(child, depth + 1) for child in children[index] if child != main]
+
+
+def _heading(tree: Tree, turn: Turn) -> Text:
+    call = turn.call
+    before = None if turn.parent is None else tree.turns[turn.parent].call
+    notes = [
+        short_id(call.call_id),
+        f"{call.started_at.astimezone():%H:%M:%S}",
+        turn.relation if turn.relation in ("retry", "regeneration", "branch") else None,
+        call.model if before is None or before.model != call.model else None,
+        call.code_version and f"version {call.code_version}"
+        if before is None or before.code_version != call.code_version
+        else None,
+        call.input_tokens and f"{call.input_tokens:,} tokens",
+    ]
+    name = f"turn {call.turn}" if call.turn else f"side call ({call.purpose or call.endpoint})"
+    details = printable("  ".join(note for note in notes if note), one_line=True)
+    outcome = "" if call.outcome == "ok" else f"  {call.outcome}"
+    return Text.assemble((printable(name, one_line=True), "bold"), "  ", (details, "dim"), (outcome, "red"))
+
+
+def _body(tree: Tree, turn: Turn, shown: set[int], width: int | None) -> Iterator[Text]:
+    if turn.lost and turn.relation != "side":
+        yield Text(f"  - {'summarised' if turn.summary else 'lost'} {_numbers(turn.lost)}", "red")
+    if again := [number for number in turn.added if number in shown]:
+        yield Text(f"  + {_numbers(again)}, as above", "dim")
+    for number in (*turn.added, *turn.reply):
+        if number not in shown:
+            shown.add(number)
+            line = tree.lines[number]
+            text = "(text not kept)" if line.text is None else line.text
+            role = excerpt(line.role, 12) + " (foreign)" * line.is_foreign
+            sign, style = (
+                ("=", "cyan") if number in turn.reply else ("+", "red" if line.is_foreign else "green")
+            )
+            yield Text.assemble(
+                (f"  {sign} #{number} {role}", style), " ", excerpt(text, width) if width else printable(text)
+            )
+    for finding in turn.findings:
+        yield Text.assemble("  ! ", finding_line(finding))
+
+
+def _numbers(numbers: Sequence[int]) -> str:
+    """Such as `5 messages: #1–#4, #7`."""
+    ranges: list[list[int]] = []
+    for number in sorted(numbers):
+        if ranges and ranges[-1][-1] == number - 1:
+            ranges[-1][1:] = [number]
+        else:
+            ranges.append([number])
+    listed = ", ".join("–".join(f"#{end}" for end in ends) for ends in ranges[:_LISTED_RANGES])
+    return f"{counted(len(numbers), 'message')}: {listed}{', …' * (len(ranges) > _LISTED_RANGES)}"

@@ -1,0 +1,149 @@
+"""Opening archive.duckdb, which one process may write or many may read.
+
+tapeduck's own readers and writers queue fairly: a writer shuts a turnstile and waits for the readers
+inside to leave. Other DuckDB clients know only DuckDB's own lock, so opening is also retried.
+"""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import duckdb
+from duckdb import DuckDBPyConnection
+
+from tapeduck.store.db import schema
+from tapeduck.store.errors import TapeduckError
+from tapeduck.store.folder import FORMAT_VERSION, Folder, refuse_newer, sync
+from tapeduck.store.locks import FileLock
+
+_WRITE_OPTIONS = "STORAGE_VERSION 'v2.0.0', ROW_GROUP_SIZE 8192"
+_HOLDER = re.compile(r"held in (.+?) \(PID (\d+)\)")
+
+
+class Busy(TapeduckError):
+    """Another process has the file open."""
+
+    def __init__(self, path: Path, holder: str) -> None:
+        super().__init__(f"{path} is held open by {holder}. Close that, then try again.")
+        self.holder = holder
+
+
+@contextmanager
+def reading(folder: Folder, timeout: float = 30.0) -> Iterator[DuckDBPyConnection]:
+    """A read-only connection whose views include this folder's own tail. Hold it briefly."""
+    with _queued(folder, timeout, shared=True), schema.memory_connection() as connection:
+        _attach(connection, folder.database, "READ_ONLY", timeout)
+        version = schema.version_of(connection)
+        refuse_newer(version, folder.database)
+        if version < FORMAT_VERSION:
+            raise TapeduckError(
+                f"{folder.database} is not a tapeduck archive, or needs a writable folder to upgrade."
+            )
+        tail = folder.tail if folder.tail_files() else None
+        if not (
+            schema.views_are_current(connection, folder.tail) or schema.views_are_current(connection, tail)
+        ):
+            # The folder was moved or copied, and the stored views would read another one's tail.
+            connection.execute("USE memory; CREATE SCHEMA store")
+            schema.create_views(connection, "archive.store", tail)
+        yield connection
+
+
+@contextmanager
+def writing(folder: Folder, timeout: float) -> Iterator[DuckDBPyConnection]:
+    """The file, open for writing and in the present format. Only the archiver may call this."""
+    with _queued(folder, timeout, shared=False), schema.memory_connection() as connection:
+        _limit_memory(connection, folder)
+        _attach(connection, folder.database, _WRITE_OPTIONS, timeout)
+        refuse_newer(schema.version_of(connection), folder.database)
+        schema.migrate(connection)
+        yield connection
+
+
+def stored_version(folder: Folder, timeout: float = 30.0) -> int:
+    """The format of the file, which is refused if it is newer than this code."""
+    with _queued(folder, timeout, shared=True), schema.memory_connection() as connection:
+        _attach(connection, folder.database, "READ_ONLY", timeout)
+        version = schema.version_of(connection)
+    refuse_newer(version, folder.database)
+    if version == 0:
+        raise TapeduckError(
+            f"{folder.database} is not a tapeduck archive. Use another folder with --archive."
+        )
+    return version
+
+
+def create(path: Path, tail: Path | None = None) -> None:
+    """Makes an empty archive file, whole or not at all."""
+    with schema.memory_connection() as connection, new_file(connection, path):
+        schema.install_views(connection, tail)
+
+
+@contextmanager
+def new_file(connection: DuckDBPyConnection, path: Path, block_size: int = 65536) -> Iterator[None]:
+    """Makes an empty archive the connection's current database. At the end it takes the place of `path`."""
+    # DuckDB sets a new file's mode itself, so the draft waits in a private folder.
+    workshop = path.with_name(f".{path.name}.new")
+    workshop.mkdir(mode=0o700, exist_ok=True)
+    draft = workshop / "archive.duckdb"
+    try:
+        _empty(workshop)
+        connection.execute(
+            f"ATTACH {schema.literal(draft)} AS fresh ({_WRITE_OPTIONS}, BLOCK_SIZE {block_size:d})"
+        )
+        connection.execute("USE fresh")
+        schema.migrate(connection)
+        yield
+        connection.execute("CHECKPOINT fresh; USE memory; DETACH fresh")
+        draft.chmod(0o600)
+        sync(draft)
+        draft.replace(path)
+        sync(path.parent)
+    finally:
+        _empty(workshop)
+        workshop.rmdir()
+
+
+def _empty(workshop: Path) -> None:
+    for leftover in workshop.iterdir():
+        leftover.unlink()
+
+
+def _limit_memory(connection: DuckDBPyConnection, folder: Folder) -> None:
+    spill = folder.run / "spill"
+    shutil.rmtree(spill, ignore_errors=True)  # what a killed writer left there would escape `forget`
+    connection.execute("SET temp_directory = ?", [str(spill)])
+    connection.execute("SET threads = ?", [min(os.cpu_count() or 1, 2)])
+
+
+@contextmanager
+def _queued(folder: Folder, timeout: float, *, shared: bool) -> Iterator[None]:
+    with ExitStack() as held:
+        # A read-only folder has no locks, and no writer of ours to queue with.
+        with suppress(OSError), FileLock(folder.run / "turnstile.lock").attempt(timeout) as passed:
+            if not (
+                passed
+                and held.enter_context(FileLock(folder.run / "file.lock", shared=shared).attempt(timeout))
+            ):
+                raise Busy(folder.database, "another tapeduck command")
+        yield
+
+
+def _attach(connection: DuckDBPyConnection, path: Path, options: str, timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            connection.execute(f"ATTACH {schema.literal(path)} AS archive ({options}); USE archive")
+        except duckdb.Error as error:
+            if "Could not set lock" not in str(error):
+                raise TapeduckError(f"Cannot open {path}: {error}") from None
+            if time.monotonic() >= deadline:
+                holder = _HOLDER.search(str(error))
+                raise Busy(path, f"{holder[1]} (PID {holder[2]})" if holder else "another process") from None
+            time.sleep(0.02)
+        else:
+            return

@@ -1,0 +1,138 @@
+"""The tail: one immutable Parquet file for each batch of rows that the tables have yet to take.
+
+A file is self-contained. It holds every message that its calls refer to, and one `progress` row
+that says how far each journal had been read, so its rename is the commit of both.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow
+import pyarrow.parquet
+from msgspec import Struct
+
+from tapeduck.store.db import schema
+from tapeduck.store.db.rows import CALL_COLUMNS, PIECE_COLUMNS, call_row, piece_row
+from tapeduck.store.folder import FORMAT_VERSION, Folder, refuse_newer, replacing
+from tapeduck.store.journal.reader import Cursor
+from tapeduck.store.records import Call, Message, Row
+
+PROGRESS_COLUMNS = ("batch", "format", "next_piece_id", "cursors")
+
+
+class Progress(Struct, frozen=True):
+    batch: int = 0
+    next_piece_id: int = 0
+    cursors: dict[str, Cursor] = {}
+
+    @classmethod
+    def from_row(cls, row: Sequence[Any], source: Path) -> "Progress":
+        batch, version, next_piece_id, cursors = row
+        refuse_newer(version, source)
+        return cls(batch, next_piece_id, msgspec.json.decode(cursors, type=dict[str, Cursor]))
+
+
+def batch_of(file: Path) -> int:
+    return int(file.stem)
+
+
+def read_progress(file: Path) -> Progress:
+    with pyarrow.parquet.ParquetFile(file) as opened:
+        last = opened.read(PROGRESS_COLUMNS, use_threads=False)[-1:].to_pylist()[0]
+    return Progress.from_row(list(last.values()), file)
+
+
+class Misfit(Exception):
+    """Some value fits no column."""
+
+
+def write_batch(
+    folder: Folder, before: Progress, calls: Iterable[Call], rows: Iterable[Row], cursors: dict[str, Cursor]
+) -> Progress:
+    table, after = _batch(before, calls, rows, cursors)
+    with replacing(folder.tail / f"{after.batch:012d}.parquet") as draft:
+        pyarrow.parquet.write_table(
+            table,
+            draft,
+            compression="lz4",
+            use_dictionary=False,
+            write_statistics=["call_id", "started_at", "id", "file_batch"],
+            store_schema=False,
+        )
+    return after
+
+
+def misfit(entry: Call | Row) -> str | None:
+    """Why this entry cannot be written, if it cannot."""
+    try:
+        _batch(
+            Progress(),
+            [entry] if isinstance(entry, Call) else [],
+            [entry] if isinstance(entry, Row) else [],
+            {},
+        )
+    except Misfit as error:
+        return str(error)
+    return None
+
+
+def _batch(
+    before: Progress, calls: Iterable[Call], rows: Iterable[Row], cursors: dict[str, Cursor]
+) -> tuple[Any, Progress]:
+    ids: dict[bytes, int] = {}
+    pieces: list[tuple[Any, ...]] = []
+
+    def add(message: Message) -> int:
+        piece_id = ids[message.digest] = before.next_piece_id + len(pieces) + 1
+        pieces.append(piece_row(piece_id, message))
+        return piece_id
+
+    known = ids.get
+    call_rows = [
+        call_row(
+            call,
+            [known(message.digest) or add(message) for message in call.messages],
+            None if call.tools is None else known(call.tools.digest) or add(call.tools),
+        )
+        for call in calls
+    ]
+    after = Progress(before.batch + 1, before.next_piece_id + len(pieces), cursors)
+    parts = {
+        "call_rows": _part("call_rows", CALL_COLUMNS, call_rows),
+        "pieces": _part("pieces", PIECE_COLUMNS, pieces),
+    }
+    by_table: dict[str, list[dict[str, Any]]] = {}
+    for row in rows:
+        by_table.setdefault(row.table, []).append(row.values)
+    for table, values in by_table.items():
+        if table not in schema.tables() or table in parts or table == "progress":
+            raise Misfit(f"no table {table} takes rows")
+        names = tuple(schema.tables()[table])
+        parts[table] = _part(table, names, [tuple(map(value.get, names)) for value in values])
+    last = (after.batch, FORMAT_VERSION, after.next_piece_id, msgspec.json.encode(cursors))
+    parts["progress"] = _part("progress", PROGRESS_COLUMNS, [last])
+
+    table = pyarrow.concat_tables([_empty(), *parts.values()], promote_options="default")
+    return table.append_column("file_batch", pyarrow.repeat(after.batch, len(table))), after
+
+
+def _part(table: str, names: Sequence[str], rows: list[tuple[Any, ...]]) -> Any:
+    types = _empty().schema
+    columns = {"part": pyarrow.repeat(table, len(rows))}
+    for name, values in zip(names, zip(*rows, strict=True), strict=False):
+        try:
+            columns[name] = pyarrow.array(values, types.field(name).type)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise Misfit(f"{table}.{name} cannot hold its value ({type(error).__name__})") from None
+    return pyarrow.table(columns)
+
+
+@cache
+def _empty() -> Any:
+    """A table with every column, so that all files have one schema."""
+    nulls = ", ".join(f'NULL::{kind} AS "{name}"' for name, kind in schema.tail_columns().items())
+    with schema.memory_connection() as connection:
+        return connection.sql(f"SET TimeZone = 'UTC'; SELECT {nulls} WHERE false").to_arrow_table()

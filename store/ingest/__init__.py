@@ -1,0 +1,1 @@
+"""From the journals to the tail: decoding calls, and the archiver that does it."""

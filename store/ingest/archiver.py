@@ -1,0 +1,197 @@
+"""The archiver: journals to tail files (a seal), and tail files to tables (a move).
+
+One works at a time, by file lock. All its state follows from the last batch, so it may be killed
+anywhere, and after any failure it is simply thrown away and made again.
+"""
+
+import heapq
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import itemgetter
+
+from tapeduck.store.db import database, schema
+from tapeduck.store.db.tables import move_tail, stored_progress
+from tapeduck.store.db.tail import Misfit, Progress, batch_of, misfit, read_progress, write_batch
+from tapeduck.store.folder import FORMAT_VERSION, Folder
+from tapeduck.store.ids import new_id
+from tapeduck.store.ingest.decoder import Decoder, undecoded
+from tapeduck.store.ingest.linking import Linking, LinkingFactory
+from tapeduck.store.journal.reader import Cursor, Entry, JournalReader, writers
+from tapeduck.store.journal.writer import is_recording
+from tapeduck.store.losses import set_aside
+from tapeduck.store.pricing import Pricing
+from tapeduck.store.privacy.policy import PrivacyPolicy
+from tapeduck.store.records import Call, Exchange, Row
+from tapeduck.store.settings import StoreSettings
+
+log = logging.getLogger(__name__)
+
+Observer = Callable[[Sequence[Call], Sequence[Row]], None]
+
+_BATCH_HELD_BYTES = 48 << 20
+_BATCH_READ_BYTES = 256 << 20
+_MESSAGE_REFERENCE_BYTES = 64
+_BATCH_ENTRIES = 2000
+
+
+class Archiver:
+    """The caller must hold the archiver lock: see `coordination.py`."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        settings: StoreSettings,
+        linking: LinkingFactory | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        self.folder = folder
+        self._decoder = Decoder(Pricing(settings.models), settings.archiver.max_decoded_size)
+        self._policy = PrivacyPolicy(settings.privacy, self._decoder, folder)
+        self._new_linking, self._observer = linking, observer
+        self._linking: Linking | None = None
+        self._progress = self._recover()
+        cursors = self._progress.cursors
+        self._readers = {writer: JournalReader(folder, writer, cursors[writer]) for writer in cursors}
+
+    def seal(self, until: float | None = None) -> bool:
+        """Puts what was journalled before `until` in one tail file. Returns False if more is waiting."""
+        until = until or time.time()
+        for writer in writers(self.folder) - self._readers.keys():
+            self._readers[writer] = JournalReader(self.folder, writer, Cursor())
+        calls: list[Call] = []
+        rows: list[Row] = []
+        is_all = True
+        for entry, is_full in self._entries(until):
+            if isinstance(entry, Row):
+                rows.append(entry)
+            else:
+                calls.append(entry)
+            is_all &= not is_full
+        if calls or rows:
+            self._write(calls, rows)
+        self._trim()
+        return is_all
+
+    def seal_all(self) -> None:
+        until = time.time()
+        while not self.seal(until):
+            pass
+
+    def move(self, timeout: float, *, keep_tail: bool) -> None:
+        """Raises Busy if a reader holds the file. Unless a proxy records, the views may then stand alone."""
+        keep_tail = keep_tail or is_recording(self.folder)
+        with database.writing(self.folder, timeout) as connection:
+            move_tail(connection, self.folder)
+            schema.install_views(connection, self.folder.tail if keep_tail else None)
+
+    def blank_journals(self) -> None:
+        """Leaves no sealed bytes in any journal, even where an open call keeps a segment alive."""
+        for reader in self._readers.values():
+            reader.blank()
+
+    def close(self) -> None:
+        linking, self._linking = self._linking, None
+        if linking is not None:
+            linking.close()
+
+    def _recover(self) -> Progress:
+        self.folder.create()
+        for draft in self.folder.tail.glob("*.tmp"):
+            draft.unlink()
+        if not self.folder.database.exists():
+            database.create(self.folder.database, self.folder.tail)
+        if database.stored_version(self.folder) < FORMAT_VERSION:
+            self.move(30, keep_tail=True)
+        with database.reading(self.folder) as connection:
+            progress = stored_progress(connection, self.folder)
+        files = self.folder.tail_files()
+        return read_progress(files[-1]) if files and batch_of(files[-1]) > progress.batch else progress
+
+    def _entries(self, until: float) -> Iterator[tuple[Call | Row, bool]]:
+        """In the order in which they ended. A full batch still takes what each reader has read ahead."""
+        is_full = False
+
+        def until_full(reader: JournalReader) -> Iterator[tuple[float, Entry]]:
+            for timed in reader.read(until):
+                yield timed
+                if is_full:
+                    return
+
+        read = held = 0
+        parsed_before = self._decoder.parsed_bytes
+        merged = heapq.merge(*map(until_full, self._readers.values()), key=itemgetter(0))
+        for count, (_, entry) in enumerate(merged, start=1):
+            # Framing at once finds the body in the CPU's cache, and lets its resent history go.
+            taken = entry if isinstance(entry, Row) else self._decoder.framed(self._admit(entry))
+            read += _size(entry)
+            held += _size(taken) if isinstance(entry, Exchange) else 2 * _size(entry)
+            is_full = (
+                count >= _BATCH_ENTRIES
+                or read >= _BATCH_READ_BYTES
+                or held + self._decoder.parsed_bytes - parsed_before >= _BATCH_HELD_BYTES
+            )
+            yield taken, is_full
+
+    def _admit(self, entry: Exchange | Call) -> Call:
+        try:
+            return self._policy.redact(self._decoder.decode(entry) if isinstance(entry, Exchange) else entry)
+        except Exception as error:
+            log.exception("Could not decode call %s", entry.call_id)
+            call = undecoded(entry, type(error).__name__) if isinstance(entry, Exchange) else entry
+            return self._policy.after_failure(call)
+
+    def _write(self, calls: Sequence[Call], rows: list[Row]) -> None:
+        with self._surviving_link_failure():
+            if self._linking is None and self._new_linking is not None and calls:
+                self._linking = self._new_linking(self.folder, self._progress.batch)
+            if self._linking is not None:
+                calls, found = self._linking.review(calls)
+                rows += found
+        kept, rows = self._policy.keep(calls, rows)
+        cursors = {writer: reader.cursor for writer, reader in self._readers.items()}
+        try:
+            self._progress = write_batch(self.folder, self._progress, kept, rows, cursors)
+        except Misfit:
+            entries = [*map(self._fitting, kept), *map(self._fitting, rows)]
+            kept, rows = (
+                [e for e in entries if isinstance(e, Call)],
+                [e for e in entries if isinstance(e, Row)],
+            )
+            self._progress = write_batch(self.folder, self._progress, kept, rows, cursors)
+        with self._surviving_link_failure():
+            if self._linking is not None:
+                self._linking.sealed(self._progress.batch)
+        if self._observer is not None:
+            self._observer(calls, rows)
+
+    def _fitting(self, entry: Call | Row) -> Call | Row:
+        """The entry, or a note of its loss: one bad value must not hold up all the calls behind it."""
+        if (reason := misfit(entry)) is None:
+            return entry
+        lost_calls = int(isinstance(entry, Call))
+        return set_aside(self.folder, f"{new_id()}.txt", repr(entry).encode(), reason, lost_calls)
+
+    @contextmanager
+    def _surviving_link_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            log.exception("Linking failed; calls are archived without links. `tapeduck check` mends that")
+            self.close()
+
+    def _trim(self) -> None:
+        """Safe even if no batch was written: then all that was newly read belongs to open calls."""
+        for writer, reader in list(self._readers.items()):
+            if reader.trim():
+                del self._readers[writer]
+
+
+def _size(entry: Entry) -> int:
+    if isinstance(entry, Exchange):
+        return len(entry.request) + sum(map(len, entry.chunks))
+    if isinstance(entry, Call):
+        references = _MESSAGE_REFERENCE_BYTES * len(entry.messages)
+        return len(entry.request or b"") + len(entry.response or b"") + references
+    return sum(len(value) for value in entry.values.values() if isinstance(value, bytes | str))
