@@ -21,7 +21,8 @@ from tapeduck.diagnose.settings import CheckSettings
 from tapeduck.store.archive import Archive
 from tapeduck.store.ids import new_id
 from tapeduck.store.records import Call
-from tapeduck.wire.messages import read_message
+from tapeduck.wire.registry import CHAT
+from tapeduck.wire.stored import store_message
 from tests.support import traffic
 
 BATCH = 500
@@ -37,7 +38,7 @@ def stock(role, text):
 
 
 def message(role, text):
-    return read_message(traffic.as_bytes({"role": role, "content": text}))
+    return store_message(CHAT, traffic.as_bytes({"role": role, "content": text}))
 
 
 def conversation(name, turns, *, is_named, window=None):

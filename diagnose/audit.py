@@ -12,7 +12,7 @@ from tapeduck.diagnose.findings import Finding, finding_row
 from tapeduck.diagnose.live import LINKABLE, REBUILT_CALLS, delete_index, open_index
 from tapeduck.diagnose.offline import by_ending, findings_by_call, review_calls
 from tapeduck.diagnose.settings import CheckSettings
-from tapeduck.diagnose.tracker import Review, Tracker, without_links
+from tapeduck.diagnose.tracker import Review, Tracker, is_linked, without_links
 from tapeduck.store.archive import Archive
 from tapeduck.store.ingest import coordination
 from tapeduck.store.journal.writer import Journal
@@ -21,7 +21,7 @@ from tapeduck.store.selection import Selection
 
 Found = dict[str, list[Finding]]
 
-_LINK_FIELDS = ("conversation_id", "inferred", "parent_call_id", "turn")
+_LINK_FIELDS = ("conversation_id", "inferred", "parent_call_id", "turn", "caller_call_id")
 _NEEDS_TEXT = ("state_changed", "system_prompt_dropped", "window_pressure")
 """The archiver sees these in a call before the `metadata` tier strips it, and nothing can afterwards."""
 _PAGE = 1000
@@ -75,7 +75,9 @@ def check_archive(
     return list(chain.from_iterable(found.values()))
 
 
-def relink(archive: Archive, settings: CheckSettings, since: datetime | None) -> int:
+def relink(
+    archive: Archive, settings: CheckSettings, since: datetime | None, *, only_unlinked: bool = False
+) -> int:
     """Links and checks again, in order, the calls from `since` on. Returns how many links changed."""
     with coordination.take_over(archive.folder, archive.settings, archive.linking) as archiver:
         archiver.seal_all()
@@ -87,7 +89,8 @@ def relink(archive: Archive, settings: CheckSettings, since: datetime | None) ->
                 earlier = Selection(until=since, where=LINKABLE, limit=REBUILT_CALLS)
                 for call in by_ending(archive.calls(earlier, bodies=False)):
                     tracker.review(call)
-            count = _relink(archive, settings, tracker, journal, Selection(since=since, where=LINKABLE))
+            later = Selection(since=since, where=LINKABLE)
+            count = _relink(archive, settings, tracker, journal, later, only_unlinked)
             index.commit(None)
         archiver.seal_all()
         archiver.move(30, keep_tail=False)
@@ -104,13 +107,22 @@ def stored_findings(archive: Archive, selection: Selection) -> Found:
 
 
 def _relink(
-    archive: Archive, settings: CheckSettings, tracker: Tracker, journal: Journal, later: Selection
+    archive: Archive,
+    settings: CheckSettings,
+    tracker: Tracker,
+    journal: Journal,
+    later: Selection,
+    only_unlinked: bool,
 ) -> int:
     count = 0
 
     def reviews() -> Iterator[Review]:
         nonlocal count
         for call in by_ending(archive.calls(later, bodies=False)):
+            if only_unlinked and is_linked(call):
+                tracker.review(call)
+                yield Review(call, [f for f in stored.get(call.call_id, []) if f.kind not in settings.sql])
+                continue
             review = tracker.review(without_links(call))
             links = {name: getattr(review.call, name) for name in _LINK_FIELDS}
             if any(getattr(call, name) != value for name, value in links.items()):

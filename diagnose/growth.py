@@ -10,9 +10,10 @@ from tapeduck.diagnose.checks.context import Context
 from tapeduck.diagnose.checks.losses import is_summarised
 from tapeduck.diagnose.link.node import STRAY, Branch, Node
 from tapeduck.diagnose.link.prompt import ASSISTANT, CHARS_PER_TOKEN, Keys, reply_forms
+from tapeduck.diagnose.link.references import reply_items
 from tapeduck.diagnose.link.summaries import PROMPT_SIZES
 from tapeduck.store.records import Call
-from tapeduck.wire.messages import SYSTEM, USER
+from tapeduck.wire.meaning import SYSTEM, USER
 
 
 def grow(context: Context, call: Call, number: int, questions: int, faults: dict[str, int]) -> Node:
@@ -36,6 +37,7 @@ def grow(context: Context, call: Call, number: int, questions: int, faults: dict
         is_vague=call.outcome != "ok"
         or call.cut
         or is_prefilled
+        or not (call.reply_hashes or call.finish_reason)  # as when it runs in the background
         or call.finish_reason in ("length", "content_filter"),
         said=said,
         sent=sent,
@@ -48,6 +50,7 @@ def grow(context: Context, call: Call, number: int, questions: int, faults: dict
         revision=prompt.revision if prompt.assembly else None,
         rival=rival.id if rival else None,
         branch=_branch(context, call, said, faults),
+        items=reply_items(call),
     )
 
 
@@ -96,7 +99,7 @@ def _branch(context: Context, call: Call, said: Keys, faults: dict[str, int]) ->
         code_version=call.code_version,
         setup=context.setup,
         starts_with_system=system is not None,
-        has_instructions=system is not None and (system.raw or b"").startswith(b'"'),
+        has_instructions=system is not None and system.stands_apart and call.protocol.has_itemised_replies,
         is_summarised=old.is_summarised
         or any(is_summarised(context, gap) for gap in change.gaps if gap.lost),
         counts_move=old.counts_move or (None not in counts and counts[0] != counts[1]),

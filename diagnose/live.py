@@ -20,10 +20,13 @@ from tapeduck.store.archive import Archive
 from tapeduck.store.folder import Folder, open_private
 from tapeduck.store.records import Call, Row
 from tapeduck.store.selection import Selection
+from tapeduck.wire.registry import sql_names
 
 log = logging.getLogger(__name__)
 
-LINKABLE = "endpoint IN ('chat', 'responses') AND (message_count > 0 OR previous_response_id IS NOT NULL)"
+LINKABLE = (
+    f"endpoint IN {sql_names('is_conversation')} AND (message_count > 0 OR previous_response_id IS NOT NULL)"
+)
 REBUILT_CALLS = 100_000
 """How far back a new index reaches, so that building it holds up the archiver only so long."""
 

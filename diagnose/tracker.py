@@ -31,14 +31,16 @@ from tapeduck.diagnose.link.linker import Link, Linker
 from tapeduck.diagnose.link.node import Node, Setup
 from tapeduck.diagnose.link.origins import trace
 from tapeduck.diagnose.link.prompt import Prompt, is_linkable, json_object, read_prompt
+from tapeduck.diagnose.link.references import ReplyItem, resolved
 from tapeduck.diagnose.settings import CheckSettings
 from tapeduck.store.ids import new_id
 from tapeduck.store.pricing import Pricing
 from tapeduck.store.records import Call
-from tapeduck.wire.messages import USER
+from tapeduck.wire.meaning import USER
 
 log = logging.getLogger(__name__)
 
+_REMEMBERED_ITEMS = 20_000
 _INSTRUCTION_CHARS = 25
 _CHORE_CHARS = 300
 _CHORE = re.compile(
@@ -61,11 +63,12 @@ class Tracker:
         self._index, self._settings = index, settings
         self._linker = Linker(index)
         self._window = lru_cache(maxsize=256)(pricing.window)
+        self._items: dict[str, ReplyItem] = {}
 
     def review(self, call: Call) -> Review:
         """A call that has its links already keeps them."""
         if not is_linkable(call):
-            return Review(call, [])
+            return Review(self._beside_its_source(call) if call.protocol.repeats_a_reply else call, [])
         try:
             return self._review(call)
         except sqlite3.Error:
@@ -77,7 +80,7 @@ class Tracker:
             return Review(call if is_linked(call) else _with_links(call, None, named), [])
 
     def _review(self, call: Call) -> Review:
-        prompt = read_prompt(call)
+        prompt = read_prompt(resolved(call, self._item))
         link = self._link(prompt)
         context = self._context(prompt, link)
         parent = link.parent
@@ -91,6 +94,28 @@ class Tracker:
         self._remember(context, grow(context, call, self._index.next_id, question, known))
         findings = [self._finding(f, call, parent) for f in faults if f.kind not in self._settings.mute]
         return Review(call, findings, _side_calls(context) if link.siblings else [])
+
+    def _beside_its_source(self, fetch: Call) -> Call:
+        """A call that fetches a response belongs to the conversation of the call that asked for it."""
+        found = self._index.filed_under(index_key(fetch.response_id), 1) if fetch.response_id else []
+        if fetch.conversation_id or not found:
+            return fetch
+        source = self._index.node(found[0])
+        branch = source.branch
+        return replace(
+            fetch,
+            conversation_id=branch.conversation,
+            inferred=branch.inferred,
+            caller_call_id=source.call_id,
+        )
+
+    def _item(self, reference: str) -> ReplyItem | None:
+        if reference not in self._items:
+            nodes = map(self._index.node, self._index.filed_under(message_index_key(reference), 1))
+            if len(self._items) > _REMEMBERED_ITEMS:
+                self._items.clear()
+            self._items |= {item.reference: item for node in nodes for item in node.items}
+        return self._items.get(reference)
 
     def _link(self, prompt: Prompt) -> Link:
         call = prompt.call
@@ -255,6 +280,7 @@ def _index_keys(context: Context, node: Node) -> Iterator[int]:
     prompt, call = context.prompt, context.prompt.call
     for form in node.replies:
         yield from map(message_index_key, form)
+    yield from (message_index_key(item.reference) for item in node.items)
     if node.turn is None:
         if node.branch.conversation and node.is_ok:
             yield index_key(call.call_id)
@@ -263,9 +289,9 @@ def _index_keys(context: Context, node: Node) -> Iterator[int]:
     yield from _tip_index_keys(node)
     if prompt.keys and prompt.keys[-1][0] == USER:
         yield message_index_key(prompt.keys[-1])
-    if node.branch.inferred and node.reply and call.tool_calls and (made := call.tool_calls[-1].id):
+    if node.branch.inferred and node.reply and call.own_tool_calls and (made := call.own_tool_calls[-1].id):
         yield tool_call_index_key(node.reply[-1], made)
-    if call.endpoint == "responses" and call.response_id:
+    if call.response_id and call.protocol.can_continue(prompt.options):
         yield index_key(call.response_id)
     if not node.is_ok:
         scope = scope_of(None if node.branch.inferred else node.branch.conversation, call.user_id)

@@ -6,8 +6,8 @@ from functools import lru_cache
 from aiohttp import hdrs, http_writer, web
 from multidict import CIMultiDict
 
-from tapeduck.store.records import Headers
 from tapeduck.wire.credentials import is_credential
+from tapeduck.wire.headers import Headers
 from tapeduck.wire.metadata import PREFIX
 
 CALL_ID = "X-Tapeduck-Call-Id"

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator
 
 from tapeduck.store.errors import UsageError
-from tapeduck.store.settings import BaseUrl, ConfigPath, Section, read_secret
+from tapeduck.store.settings import BaseUrl, ConfigPath, ProtocolName, Section, read_secret
 
 
 def _proxy_url(url: str) -> str:
@@ -30,7 +30,10 @@ class Upstream(Section):
 
     url: BaseUrl
     key_env: str | None = None
-    key_header: Annotated[str, AfterValidator(_header_name)] = "Authorization"
+    key_header: Annotated[str, AfterValidator(_header_name)] | None = None
+    """None for the header that the call's protocol uses."""
+    protocol: ProtocolName | None = None
+    """For replay: the one that it speaks."""
 
     def key(self) -> str | None:
         """The key that tapeduck holds for this upstream, if the config names one."""

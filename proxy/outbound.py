@@ -36,10 +36,10 @@ def address(
     headers = Sorted(request.raw_headers, request.headers.get(hdrs.CONNECTION))
     if token_header is not None:
         headers.forward.popall(token_header, None)
-    if target.credential is not None:
+    if target.key is not None:
         for name in _KEY_HEADERS:
             headers.forward.popall(name, None)
-        name, value = target.credential
+        name, value = target.credential(request.method, path)
         headers.forward[name] = value
         headers.secrets.append(value.rpartition(" ")[2].encode())
     kept_query = None

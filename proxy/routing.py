@@ -4,7 +4,7 @@ import hmac
 import ipaddress
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from urllib.parse import unquote, urlsplit
 
@@ -15,9 +15,10 @@ from tapeduck.proxy.errors import ProxyError
 from tapeduck.proxy.network import Upstream
 from tapeduck.proxy.settings import ProxySettings
 from tapeduck.store.errors import UsageError
-from tapeduck.store.records import Tier
 from tapeduck.store.settings import read_secret
 from tapeduck.wire.endpoints import route
+from tapeduck.wire.metadata import Tier
+from tapeduck.wire.registry import recognise
 
 _TOKEN_HEADERS = ("X-Tapeduck-Token", "Authorization", "api-key", "x-api-key")
 _SCHEME = re.compile(r"^(?:bearer|token|basic) +", re.IGNORECASE)
@@ -29,8 +30,14 @@ class Destination:
     url: str
     encoded: str
     """`url` as it goes on the wire."""
-    credential: tuple[str, str] | None
-    """The header that carries the key that the proxy holds for it."""
+    key: str | None = field(repr=False)
+    """The key that the proxy holds for it."""
+    key_header: str | None
+
+    def credential(self, method: str, path: str) -> tuple[str, str]:
+        """The header that carries the key on such a call."""
+        name = self.key_header or recognise(method, path).key_header
+        return name, f"Bearer {self.key}" if name.lower() == "authorization" else self.key or ""
 
 
 class Router:
@@ -49,7 +56,7 @@ class Router:
         self._allowed_hosts = {
             _host_of(name if "//" in name else f"//{name}") for name in settings.allowed_hosts
         }
-        self._holds_keys = any(target.credential for target in self._targets.values())
+        self._holds_keys = any(target.key for target in self._targets.values())
         if self._holds_keys and not self._token and not is_loopback(settings.host):
             raise UsageError(
                 f"This proxy holds a key, so whoever reaches {settings.host} could spend it. "
@@ -118,7 +125,4 @@ def is_loopback(host: str) -> bool:
 
 
 def _target(upstream: Upstream) -> Destination:
-    key = upstream.key()
-    value = f"Bearer {key}" if upstream.key_header.lower() == "authorization" else key
-    credential = (upstream.key_header, value) if key and value else None
-    return Destination(upstream.url, str(URL(upstream.url)).rstrip("/"), credential)
+    return Destination(upstream.url, str(URL(upstream.url)).rstrip("/"), upstream.key(), upstream.key_header)

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tapeduck.store.records import Tier
 from tapeduck.store.settings import ConfigPath, Seconds, Section, Size
+from tapeduck.wire.metadata import Tier
 
 
 class ProxySettings(Section):

@@ -4,7 +4,6 @@ The one exception: under load, events from the middle of a stream wait a moment,
 No client takes a stream for complete at those.
 """
 
-import re
 import time
 
 from msgspec.msgpack import Encoder
@@ -13,15 +12,13 @@ from tapeduck.proxy.masking import BODY_KEY_LENGTH, ERROR_KEY_LENGTH, Masker
 from tapeduck.proxy.recorder import Recorder
 from tapeduck.store.ids import new_id
 from tapeduck.store.journal.format import End, Kind, RequestHead, ResponseHead, pack
-from tapeduck.store.records import Ending, Headers, header
+from tapeduck.store.records import Ending
 from tapeduck.wire.compression import Undecodable, decompress, is_encoded
-from tapeduck.wire.endpoints import classify
+from tapeduck.wire.headers import Headers, header
+from tapeduck.wire.registry import recognise
 
 _ERROR_BODY_BYTES = 1 << 20
 _HELD_CHUNK_BYTES = 4096
-# Two patterns that each start with a literal are three times as quick as one with both.
-_ends_chat = re.compile(rb"\[DONE]").search
-_ends_response = re.compile(rb"response\.(?:completed|incomplete|failed)").search
 _encode = Encoder().encode
 
 
@@ -40,6 +37,7 @@ class Tape:
         self._encoded_error: tuple[str, bytearray] | None = None
         self._size = 0
         self._may_hold = False
+        self._final_marks: tuple[bytes, ...] = ()
         self._held: list[bytes] = []
         self._arrivals: list[tuple[int, float]] = []
         self._begun = self._request_is_whole = self._cut = False
@@ -75,7 +73,8 @@ class Tape:
                 headers = tuple(pair for pair in headers if pair[0].lower() != "content-encoding")
         head = self._pack(Kind.RESPONSE, _encode(ResponseHead(status, headers)))
         if whole is None:
-            self._may_hold = status == 200 and classify(self._head.method, self._head.path) != "other"
+            protocol = recognise(self._head.method, self._head.path)
+            self._may_hold, self._final_marks = status == 200 and protocol.is_decoded, protocol.final_marks
             self._append(head)
         else:
             self.end("complete", last=whole, before=head)
@@ -84,7 +83,9 @@ class Tape:
         if self._ended:
             return
         # Once a chunk ends inside an event, a final one could slip by in halves.
-        if self._may_hold and (not chunk.endswith(b"\n\n") or _ends_chat(chunk) or _ends_response(chunk)):
+        if self._may_hold and (
+            not chunk.endswith(b"\n\n") or any(map(chunk.__contains__, self._final_marks))
+        ):
             self._may_hold = False
         if self._may_hold and len(chunk) < _HELD_CHUNK_BYTES and self._recorder.hold(self):
             self._held.append(chunk)

@@ -9,7 +9,7 @@ from aiohttp.http import HttpProcessingError
 from tapeduck.proxy.errors import ProxyError, too_large
 from tapeduck.proxy.settings import ProxySettings
 from tapeduck.proxy.tape import Tape
-from tapeduck.wire.endpoints import classify
+from tapeduck.wire.registry import recognise
 
 _HELD_BYTES = 256 << 10
 """A body up to this size is read whole and journalled in one append. A larger one streams through."""
@@ -68,7 +68,7 @@ class Upload:
     def _check_size(self, size: int) -> None:
         """Only the calls that tapeduck decodes have a limit. Files and audio of any size stream through."""
         limit = self._settings.max_request_size
-        if size > limit and classify(self._request.method, self._request.path) != "other":
+        if size > limit and recognise(self._request.method, self._request.path).is_decoded:
             raise self._fail(too_large(limit))
 
     def _fail(self, error: ProxyError) -> ProxyError:

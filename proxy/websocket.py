@@ -2,6 +2,7 @@
 
 The socket is one call, whose response is a transcript: an event named `client` or `server` for each
 frame. On `/responses`, each `response.create` and the events that answer it are a call of their own.
+So is the response that a `response.steer` starts, with that frame for its request.
 """
 
 import asyncio
@@ -23,8 +24,9 @@ from tapeduck.proxy.tape import Tape
 from tapeduck.store.journal.format import RequestHead
 from tapeduck.store.records import Ending
 from tapeduck.wire import sse
-from tapeduck.wire.endpoints import WEBSOCKET, classify
-from tapeduck.wire.responses_stream import FINAL_EVENTS
+from tapeduck.wire.endpoints import WEBSOCKET
+from tapeduck.wire.registry import recognise
+from tapeduck.wire.responses.folding import FINAL_EVENTS
 
 _Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
@@ -85,9 +87,11 @@ class Conduit:
     ) -> None:
         self._upstream, self._tape, self._settings = upstream, tape, settings
         self._new_tape, self._head = new_tape, head
-        self._splits_exchanges = classify(WEBSOCKET, head.path) == "responses"
+        self._splits_exchanges = recognise(WEBSOCKET, head.path).is_decoded
         self._waiting: dict[str | None, deque[Tape]] = {}
         self._answering: dict[str | None, Tape] = {}
+        self._steers: dict[str | None, bytes] = {}
+        """By the response that each steers. A steer may also fail, or join the next `response.create`."""
 
     async def run(self, request: web.BaseRequest) -> web.WebSocketResponse:
         client = await self._accept(request)
@@ -148,39 +152,58 @@ class Conduit:
         return None
 
     def _from_client(self, data: bytes, is_text: bool) -> Tape:
-        kind, lane = self._peek(data, is_text)
-        if kind != "response.create" or sum(map(len, self._waiting.values())) >= _MAX_OPEN_EXCHANGES:
+        event = self._peek(data, is_text)
+        if event.type == "response.steer" and len(self._steers) < _MAX_OPEN_EXCHANGES:
+            self._steers.setdefault(event.previous_response_id, data)
+        if event.type != "response.create" or sum(map(len, self._waiting.values())) >= _MAX_OPEN_EXCHANGES:
             return self._transcribe(b"client", data, is_text)
-        exchange = self._new_tape(replace(self._head, method=WEBSOCKET))
-        exchange.request(data, last=True)
-        self._waiting.setdefault(lane, deque()).append(exchange)
+        self._steers.pop(event.previous_response_id, None)
+        exchange = self._begin(data)
+        self._waiting.setdefault(event.stream_id, deque()).append(exchange)
         return exchange
 
     def _from_server(self, data: bytes, is_text: bool) -> Tape:
-        """Requests on one lane (`stream_id`) are answered in order."""
-        kind, lane = self._peek(data, is_text)
-        is_final = kind in FINAL_EVENTS or kind == "error"
-        # A stray `response.failed` may follow an `error`, and must not be taken for the next answer.
-        if kind and kind != "response.failed" and lane not in self._answering and lane in self._waiting:
-            self._answering[lane] = self._waiting[lane].popleft()
-            self._answering[lane].response(101, _EVENT_STREAM)
-            if not self._waiting[lane]:
-                del self._waiting[lane]
-        if not kind or lane not in self._answering:
+        event = self._peek(data, is_text)
+        lane, is_answer = event.stream_id, bool(event.type) and not event.type.startswith("response.steer")
+        if is_answer and lane not in self._answering and (exchange := self._answered_by(event)):
+            self._answering[lane] = exchange
+            exchange.response(101, _EVENT_STREAM)
+        if not is_answer or lane not in self._answering:
             return self._transcribe(b"server", data, is_text)
         exchange = self._answering[lane]
         exchange.chunk(sse.frame(data))
-        if is_final:
+        if event.type in FINAL_EVENTS or event.type == "error":
             self._answering.pop(lane).end("complete")
         return exchange
 
-    def _peek(self, data: bytes, is_text: bool) -> tuple[str | None, str | None]:
+    def _answered_by(self, event: "_Event") -> Tape | None:
+        """The exchange that this event starts to answer. Requests on one lane are answered in order."""
+        waiting = self._waiting.get(event.stream_id)
+        if event.type == "response.created" and self._steers:
+            steered = event.response and event.response.previous_response_id
+            if steered in self._steers or not waiting:
+                return self._begin(
+                    self._steers.pop(steered if steered in self._steers else next(iter(self._steers)))
+                )
+        # A stray `response.failed` may follow an `error`, and must not be taken for the next answer.
+        if not waiting or event.type == "response.failed":
+            return None
+        if len(waiting) == 1:
+            del self._waiting[event.stream_id]
+        return waiting.popleft()
+
+    def _begin(self, request: bytes) -> Tape:
+        exchange = self._new_tape(replace(self._head, method=WEBSOCKET))
+        exchange.request(request, last=True)
+        return exchange
+
+    def _peek(self, data: bytes, is_text: bool) -> "_Event":
         if is_text and self._splits_exchanges:
             with suppress(ValueError, RecursionError):
                 event = _read_event(data)
                 if event.type.startswith(("response.", "error")):
-                    return event.type, event.stream_id
-        return None, None
+                    return event
+        return _Event()
 
     def _transcribe(self, side: bytes, data: bytes, is_text: bool) -> Tape:
         self._tape.chunk(
@@ -204,6 +227,8 @@ class Conduit:
 class _Event(msgspec.Struct):
     type: str = ""
     stream_id: str | None = None
+    previous_response_id: str | None = None
+    response: "_Event | None" = None
 
 
 _read_event = msgspec.json.Decoder(_Event).decode

@@ -5,8 +5,9 @@ from hashlib import blake2b
 
 from tapeduck.replay.diff.structure import tool_call_changes
 from tapeduck.replay.diff.verdict import spoken
-from tapeduck.replay.draft import Draft, Item, Skip
-from tapeduck.wire.messages import meaning_hash, role_of
+from tapeduck.replay.draft import Draft, Skip
+from tapeduck.wire.meaning import meaning_hash
+from tapeduck.wire.message import Message, ToolCall
 from tapeduck.wire.reply import Reply
 
 _OTHER_TOOLS = "its conversation had diverged: no recorded tool result fits the candidate's own calls"
@@ -24,40 +25,43 @@ class Chain:
     def continued(self, draft: Draft) -> Draft:
         """The request with the candidate's words in place of the recorded replies. Raises Skip."""
         items = []
-        for item, questions in _with_questions(draft.items):
-            own = self._recall(questions, meaning_hash(item)) if role_of(item) == "assistant" else None
+        for message, questions in _with_questions(draft.messages):
+            own = self._recall(questions, meaning_hash(message)) if message.speaker == "assistant" else None
             if isinstance(own, Skip):
                 raise Skip(str(own))
-            if own is None:
+            # The recorded tool calls stay, since the recorded results answer to their ids.
+            if (item := message.raw if own is None else draft.protocol.with_text(message, own)) is not None:
                 items.append(item)
-            elif own or item.get("tool_calls"):
-                # The recorded tool calls stay, since the recorded results answer to their ids.
-                items.append(item | {"content": own or None})
         return draft.adjusted(draft.with_items(items), "earlier replies are the candidate's own")
 
     def remember(self, asked: Draft, recorded: Reply, new: Reply | None) -> None:
         """`asked` is the recorded request, and `new` is None if the candidate did not answer it."""
-        *_, (_, questions) = _with_questions([*asked.items, {"role": "assistant"}])
-        said = spoken(new.text, new.refusal) if new else ""
+        *_, (_, questions) = _with_questions([*asked.messages, Message("assistant", ())])
+        said = spoken(new.final_text, new.refusal) if new else ""
         stop = None
         if new is None or not (said or new.tool_calls):
             stop = Skip(_NO_REPLY)
-        elif tool_call_changes(recorded.tool_calls, new.tool_calls, self._ignore):
+        elif tool_call_changes(_for_the_app(recorded), _for_the_app(new), self._ignore):
             stop = Skip(_OTHER_TOOLS)
-        for item in recorded.items if asked.endpoint == "responses" else recorded.items[:1]:
-            own = stop or (said if "role" in item else None)
-            said = "" if "role" in item else said
-            reply_hash = meaning_hash(item)
-            self._own[questions, reply_hash] = self._own[None, reply_hash] = own
+        # The new words go into the recorded answer, which is the last message. Commentary before it goes.
+        texts = [message for message in recorded.messages if message.kind == "message"]
+        for message in recorded.messages:
+            words = None if message.kind != "message" else said if message is texts[-1] else ""
+            reply_hash = meaning_hash(message)
+            self._own[questions, reply_hash] = self._own[None, reply_hash] = stop or words
 
     def _recall(self, questions: bytes, reply_hash: str) -> str | Skip | None:
         return self._own.get((questions, reply_hash), self._own.get((None, reply_hash)))
 
 
-def _with_questions(items: list[Item]) -> Iterator[tuple[Item, bytes]]:
-    """Each item, with a digest of what users and tools said before it. It tells one "Done." from another."""
+def _for_the_app(reply: Reply) -> list[ToolCall]:
+    return [call for call in reply.tool_calls if call.kind != "hosted"]
+
+
+def _with_questions(messages: list[Message]) -> Iterator[tuple[Message, bytes]]:
+    """Each with a digest of what users and tools said before it, which tells one "Done." from another."""
     digest = blake2b(digest_size=16)
-    for item in items:
-        yield item, digest.digest()
-        if role_of(item) in ("user", "tool"):
-            digest.update(meaning_hash(item).encode())
+    for message in messages:
+        yield message, digest.digest()
+        if message.speaker in ("user", "tool"):
+            digest.update(meaning_hash(message).encode())

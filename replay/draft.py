@@ -1,18 +1,24 @@
-"""A request on its way to being sent again. Each step towards the wire makes one draft from another."""
+"""A request on its way to being sent again. Each step towards the wire makes one draft from another.
 
+A draft stays in its protocol's own JSON, so that all which no step touches is sent as it was recorded.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from tapeduck.store.records import Endpoint
-from tapeduck.wire.jsontext import dumps
+from tapeduck.wire.jsontext import Json, dumps
+from tapeduck.wire.message import Message
+from tapeduck.wire.protocol import Endpoint, Inexpressible, WireProtocol
+from tapeduck.wire.registry import named
+from tapeduck.wire.request import Request
+from tapeduck.wire.translation import translate
 
-Item = dict[str, Any]
-"""A chat message, or an item of a Responses `input`."""
+Item = Json
+"""The JSON of one message."""
 
 BYTES_PER_TOKEN = 4
-LIMIT_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
-_ITEMS_FIELD = {"chat": "messages", "responses": "input"}
 
 
 class Skip(Exception):
@@ -22,24 +28,43 @@ class Skip(Exception):
 @dataclass(frozen=True)
 class Draft:
     endpoint: Endpoint
-    body: dict[str, Any]
+    body: Json
     """Shared between drafts, so never changed in place."""
     adjustments: tuple[str, ...] = ()
+
+    @property
+    def protocol(self) -> WireProtocol:
+        return named(self.endpoint)
 
     @cached_property
     def encoded(self) -> bytes:
         return dumps(self.body)
 
+    @cached_property
+    def options(self) -> Request:
+        """All but the messages."""
+        return self.protocol.read_options(self.body)
+
     @property
     def has_items(self) -> bool:
-        return self.endpoint in _ITEMS_FIELD
+        return self.protocol.is_conversation
 
     @property
     def items(self) -> list[Item]:
-        return as_items(self.body.get(_ITEMS_FIELD[self.endpoint])) if self.has_items else []
+        return self.protocol.items(self.body)
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        """`items`, read. A system prompt that stands apart is not among them."""
+        return list(map(self.protocol.read_message, self.items))
 
     def with_items(self, items: list[Item]) -> "Draft":
-        return self if items == self.items else self.with_fields(**{_ITEMS_FIELD[self.endpoint]: items})
+        return self if items == self.items else replace(self, body=self.protocol.with_items(self.body, items))
+
+    def with_messages(self, messages: Sequence[Message]) -> "Draft":
+        """Each is one of this protocol's own, or else was built by hand."""
+        write = self.protocol.write_messages
+        return self.with_items([item for m in messages for item in ([m.raw] if m.raw else write([m], []))])
 
     def with_fields(self, /, **fields: Any) -> "Draft":
         if all(name in self.body and self.body[name] is value for name, value in fields.items()):
@@ -59,22 +84,19 @@ class Draft:
         is_same = changed.endpoint == self.endpoint and changed.body == self.body
         return self if is_same else changed.noting(adjustment)
 
+    def translated(self, protocol: WireProtocol) -> "Draft":
+        """Raises Skip if the protocol has no words for something that the model would need."""
+        if protocol is self.protocol or not self.has_items:
+            return self
+        try:
+            body, losses = translate(self.body, self.protocol, protocol)
+        except Inexpressible as what:
+            raise Skip(f"the target speaks {protocol.title}, which cannot express {what}") from None
+        said = f"translated from {self.protocol.title} to {protocol.title}"
+        return Draft(protocol.name, body, self.adjustments).noting(*losses, said)
 
-def as_items(value: Any) -> list[Item]:
-    """Bare text is one message from the user."""
-    listed = value if isinstance(value, list) else [] if value is None else [value]
-    return [item if isinstance(item, dict) else {"role": "user", "content": item} for item in listed]
 
-
-def is_instruction(item: Item) -> bool:
-    return item.get("role") in ("system", "developer")
-
-
-def split_instructions(items: list[Item]) -> tuple[list[Item], list[Item]]:
+def split_instructions(messages: list[Message]) -> tuple[list[Message], list[Message]]:
     """The leading system messages, and the rest."""
-    count = next((index for index, item in enumerate(items) if not is_instruction(item)), len(items))
-    return items[:count], items[count:]
-
-
-def omit(item: Item, *names: str) -> Item:
-    return {name: value for name, value in item.items() if name not in names}
+    count = next((at for at, message in enumerate(messages) if message.speaker != "system"), len(messages))
+    return messages[:count], messages[count:]

@@ -8,25 +8,29 @@ from collections import OrderedDict
 from functools import lru_cache
 from typing import Any
 
-from tapeduck.replay.draft import Draft, Item, Skip, as_items
+from tapeduck.replay.draft import Draft, Item, Skip
 from tapeduck.store.archive import Archive
-from tapeduck.store.records import Call, header
+from tapeduck.store.records import Call
 from tapeduck.wire.endpoints import WEBSOCKET
-from tapeduck.wire.jsontext import NotJSON, as_object, as_objects, as_text, loads
-from tapeduck.wire.reply import Reply, read_reply
+from tapeduck.wire.jsontext import NotJSON, as_object, as_objects, loads
+from tapeduck.wire.meaning import REFERENCE
+from tapeduck.wire.reply import Reply
 
 REDACTED = "the call was redacted, so the model saw placeholders"
 
 _STREAM_FIELDS = ("stream", "stream_options")
 _EVENT_FIELDS = ("type", "event_id", "stream_id", "generate")
 _REMEMBERED = 256
+_REMEMBERED_ITEMS = 4096
 _TEMPLATE_TOKENS = 200
 
 _RESPONSE_CALL = """
-    SELECT call_id FROM calls WHERE response_id = ? AND endpoint = 'responses' ORDER BY started_at LIMIT 1"""
+    SELECT call_id FROM calls WHERE response_id = ? AND NOT contains(path, response_id)
+    ORDER BY started_at LIMIT 1"""
+_ITEM_CALLS = "SELECT call_id FROM store.all_call_rows WHERE list_has_any(reply_item_ids, ?)"
 _CONVERSATION_CALLS = """
     SELECT call_id FROM calls WHERE outcome IS DISTINCT FROM 'error' AND (
-        (endpoint = 'responses' AND $id IN (params ->> '$.conversation', params ->> '$.conversation.id'))
+        $id IN (params ->> '$.conversation', params ->> '$.conversation.id')
         OR (method != 'GET' AND contains(path, '/conversations/' || $id || '/items'))
         OR call_id IN (
             SELECT call_id FROM store.all_call_rows WHERE method = 'POST' AND suffix(path, '/conversations')
@@ -42,7 +46,7 @@ class History:
         self._archive = archive
         self._transcripts: OrderedDict[str, tuple[list[Item], bool]] = OrderedDict()
         self._conversation_calls = lru_cache(32)(self._find_conversation_calls)
-        self._stored_items = lru_cache(32)(self._find_stored_items)
+        self._stored_items: dict[str | None, Item] = {}
 
     def draft(self, call: Call) -> Draft:
         """The call's request, not streamed, and with its whole history. Raises Skip."""
@@ -51,33 +55,35 @@ class History:
         if call.method == WEBSOCKET:
             if draft.body.get("generate") is False:
                 raise Skip("it only warmed up a WebSocket, and asked for no answer")
+            if draft.body.get("type") == "response.steer":
+                raise Skip("it only steered another response, and has no settings of its own")
             draft = draft.without(*_EVENT_FIELDS).noting("sent over HTTP, not a WebSocket")
-        return self._standing_alone(call, draft) if call.endpoint == "responses" else draft
+        return self._standing_alone(call, draft) if call.protocol.has_itemised_replies else draft
 
     def reply(self, call: Call) -> Reply:
         """The recorded answer. That of a background call came in a later GET. Raises Skip."""
         if call.outcome != "ok":
             raise Skip(f"its outcome was {call.outcome}, so there is no answer to compare with")
-        reply = _read(call)
-        if reply.value.get("status") in ("queued", "in_progress") and reply.id:
+        reply = call.reply()
+        if reply.is_pending and reply.id:
             sql = (
                 "SELECT call_id FROM calls WHERE method = 'GET' AND suffix(path, ?) ORDER BY started_at DESC"
             )
-            polls = map(_read, self._load(sql + " LIMIT 3", [f"/responses/{reply.id}"]))
+            polls = map(Call.reply, self._load(sql + " LIMIT 3", [f"/responses/{reply.id}"]))
             if not (finished := next((poll for poll in polls if poll.finish_reason), None)):
                 raise Skip("it ran in the background, and its answer was not recorded")
             return finished
-        if reply.problem and not reply.items:
+        if reply.problem and not reply.choices:
             raise Skip("its recorded response could not be decoded")
         return reply
 
     def _standing_alone(self, call: Call, draft: Draft) -> Draft:
         earlier: list[Item] = []
-        if previous := as_text(draft.body.get("previous_response_id")):
+        if previous := draft.options.previous_id:
             earlier, is_redacted = self._transcript(previous)
             draft = draft.noting("previous_response_id replaced by the history in the archive")
             draft = draft.noting(REDACTED) if is_redacted else draft
-        elif conversation := _conversation_id(draft.body):
+        elif conversation := draft.options.conversation:
             earlier, notes = self._conversation(conversation, call)
             draft = draft.noting("conversation replaced by its history in the archive", *notes)
         own = self._resolved(call, draft.items)
@@ -96,7 +102,8 @@ class History:
             wanted = found[0].previous_response_id
         items, is_redacted = self._transcripts[wanted] if wanted else ([], False)
         for known, call in reversed(missing.items()):
-            if not items and (conversation := _conversation_id(as_object(loads(call.params or "{}")))):
+            options = call.protocol.read_options(as_object(loads(call.params or "{}")))
+            if not items and (conversation := options.conversation):
                 items = self._conversation(conversation, call)[0]
             items, is_redacted = items + self._exchanged(call), is_redacted or call.redacted
             self._transcripts[known] = items, is_redacted
@@ -121,25 +128,24 @@ class History:
     def _exchanged(self, call: Call) -> list[Item]:
         """What an earlier call added to the stored history."""
         try:
-            if call.endpoint != "responses":
+            if not call.protocol.is_conversation:
                 return as_objects(_body(call).get("items")) if call.request != b"" else []
-            return self._resolved(call, as_items(_body(call).get("input"))) + self.reply(call).items
+            replied = [message.raw for message in self.reply(call).messages]
+            return self._resolved(call, call.protocol.items(_body(call))) + replied
         except Skip as skip:
             raise Skip(f"its history cannot be rebuilt, because of an earlier call: {skip}") from None
 
     def _resolved(self, call: Call, items: list[Item]) -> list[Item]:
-        if not any(map(_is_reference, items)):
-            return items
-        stored = self._stored_items(call.conversation_id)
-        try:
-            return [stored[str(item.get("id"))] if _is_reference(item) else item for item in items]
-        except KeyError:
-            raise Skip("it refers to a stored item that is not in the archive") from None
-
-    def _find_stored_items(self, conversation_id: str | None) -> dict[str, Item]:
-        sql = "SELECT call_id FROM calls WHERE conversation_id = ? AND endpoint = 'responses'"
-        outputs = (item for call in self._load(sql, [conversation_id]) for item in _read(call).items)
-        return {str(item["id"]): item for item in outputs if "id" in item}
+        messages = list(map(call.protocol.read_message, items))
+        wanted = {message.id for message in messages if message.kind == REFERENCE}
+        if len(self._stored_items) > _REMEMBERED_ITEMS:
+            self._stored_items.clear()
+        if unknown := [*filter(None, wanted - self._stored_items.keys())]:
+            replies = map(Call.reply, self._load(_ITEM_CALLS, [unknown]))
+            self._stored_items |= {m.id: m.raw for reply in replies for m in reply.messages if m.id}
+        if wanted - self._stored_items.keys():
+            raise Skip("it refers to a stored item that is not in the archive")
+        return [self._stored_items[m.id] if m.kind == REFERENCE else m.raw for m in messages]
 
     def _find_conversation_calls(self, conversation: str) -> list[Call]:
         return self._load(_CONVERSATION_CALLS, {"id": conversation})
@@ -149,8 +155,8 @@ class History:
 
 
 def _request(call: Call) -> dict[str, Any]:
-    if call.endpoint == "other":
-        raise Skip("it is not a chat, Responses, completions or embeddings call")
+    if not call.protocol.can_replay:
+        raise Skip("it is not a chat, Responses, Messages, completions or embeddings call")
     return _body(call)
 
 
@@ -166,19 +172,3 @@ def _body(call: Call) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise Skip("its request is not a JSON object")
     return body
-
-
-def _read(call: Call) -> Reply:
-    endpoint = "responses" if call.endpoint == "other" else call.endpoint
-    return read_reply(
-        endpoint, call.response or b"", call.status, header(call.response_headers, "content-type")
-    )
-
-
-def _conversation_id(body: dict[str, Any]) -> str | None:
-    value = body.get("conversation")
-    return as_text(value) or as_text(as_object(value).get("id"))
-
-
-def _is_reference(item: Item) -> bool:
-    return item.get("type") == "item_reference" or (item.keys() <= {"id", "type"} and not item.get("type"))

@@ -2,31 +2,31 @@
 
 from dataclasses import dataclass
 
-from tapeduck.replay.draft import Item, split_instructions
-from tapeduck.wire.messages import meaning_hash, role_of
+from tapeduck.replay.draft import split_instructions
+from tapeduck.wire.meaning import meaning_hash
+from tapeduck.wire.message import Message
 
 
 @dataclass(frozen=True)
 class Lineage:
-    instructions: list[Item]
-    turns: list[Item]
+    instructions: list[Message]
+    turns: list[Message]
     hashes: list[str]
     """Of `turns`."""
     restored: bool = False
 
-    def followed_by(self, reply: list[Item]) -> "Lineage":
-        sent_back = [_as_sent_back(item) for item in reply]
-        return Lineage(self.instructions, self.turns + sent_back, self.hashes + _hashes(sent_back))
+    def followed_by(self, reply: list[Message]) -> "Lineage":
+        return Lineage(self.instructions, self.turns + reply, self.hashes + _hashes(reply))
 
 
-def whole_history(items: list[Item], parent: Lineage | None) -> Lineage:
-    """`items` are a request's messages, and `parent` is its parent's whole history and reply."""
-    instructions, turns = split_instructions(items)
+def whole_history(messages: list[Message], parent: Lineage | None) -> Lineage:
+    """`messages` are a request's, and `parent` is its parent's whole history and reply."""
+    instructions, turns = split_instructions(messages)
     own = Lineage(instructions, turns, _hashes(turns))
     if parent is None:
         return own
     parent_end, own_end, shared = _overlap(parent.hashes, own.hashes)
-    if not shared and any(role_of(item) == "assistant" for item in turns):
+    if not shared and any(message.speaker == "assistant" for message in turns):
         return own  # the app rewrote its history beyond recognition
     if shared == parent_end or (shared and own_end > parent_end):
         return own
@@ -65,15 +65,5 @@ def _is_missing(earlier: list[str], own: list[str]) -> bool:
     return len(earlier) > len(own)
 
 
-def _as_sent_back(item: Item) -> Item:
-    if "type" in item:
-        return item
-    return {
-        name: item.get(name)
-        for name in ("role", "content", "tool_calls")
-        if item.get(name) or name == "content"
-    }
-
-
-def _hashes(items: list[Item]) -> list[str]:
-    return list(map(meaning_hash, items))
+def _hashes(messages: list[Message]) -> list[str]:
+    return list(map(meaning_hash, messages))

@@ -1,14 +1,18 @@
 """The requests that replay writes itself: for a summary, and for a judge's rating. Pure."""
 
 import re
+from collections.abc import Sequence
 from typing import Literal
 
 from tapeduck.replay.diff.verdict import spoken, transcript
-from tapeduck.replay.draft import Draft, Item
+from tapeduck.replay.draft import Draft
 from tapeduck.replay.window import text_of
 from tapeduck.wire.jsontext import as_text
-from tapeduck.wire.messages import role_of
+from tapeduck.wire.message import Message
+from tapeduck.wire.protocol import WireProtocol
+from tapeduck.wire.registry import CHAT
 from tapeduck.wire.reply import Reply
+from tapeduck.wire.request import Request
 
 Rating = Literal["better", "worse", "equal", "unrated"]
 
@@ -27,20 +31,22 @@ _CONTEXT_CHARACTERS = 24_000
 _RATINGS: dict[tuple[str | None, str | None], Rating] = {("B", "A"): "better", ("A", "B"): "worse"}
 
 
-def summary_request(like: Draft, summary: str, turn: list[Item]) -> Draft:
+def summary_request(like: Draft, summary: str, turn: list[Message]) -> Draft:
     """The next step of a running summary, in the API that the call itself uses."""
     known = f"The summary so far:\n{summary}\n\n" if summary else ""
-    return _request(like, _SUMMARISE, f"{known}New messages:\n{_script(turn)}")
+    return _request(like.protocol, like.options.model, _SUMMARISE, f"{known}New messages:\n{_script(turn)}")
 
 
-def summary_message(summary: str) -> Item:
-    return {"role": "system", "content": f"Summary of the earlier conversation:\n{summary}"}
+def summary_message(summary: str) -> Message:
+    return Message.of("system", f"Summary of the earlier conversation:\n{summary}")
 
 
 def judge_requests(asked: Draft, recorded: Reply, new: Reply) -> list[Draft]:
     """With the recorded reply as A, and then as B, since judges favour a position."""
-    opening = as_text(asked.body.get("instructions") or asked.body.get("prompt")) or ""
-    script = f"{opening}\n{_script(asked.items)}".strip()
+    protocol = asked.protocol
+    script = as_text(asked.body.get(protocol.prompt_field or "")) or _script(
+        protocol.read_request(asked.body).messages
+    )
     if len(script) > _CONTEXT_CHARACTERS:
         script = f"{script[: _CONTEXT_CHARACTERS // 3]}\n[…]\n{script[-2 * _CONTEXT_CHARACTERS // 3 :]}"
     old, fresh = (
@@ -51,7 +57,7 @@ def judge_requests(asked: Draft, recorded: Reply, new: Reply) -> list[Draft]:
         f"<reply A>\n{a}\n</reply A>\n\n<reply B>\n{b}\n</reply B>"
         for a, b in ((old, fresh), (fresh, old))
     )
-    return [_request(Draft("chat", {}), _JUDGE, text) for text in texts]
+    return [_request(CHAT, None, _JUDGE, text) for text in texts]
 
 
 def rating(first: str | None, second: str | None) -> Rating:
@@ -66,10 +72,12 @@ def _choice(text: str | None) -> str | None:
     return match[1] if match else None
 
 
-def _script(items: list[Item]) -> str:
-    return "\n".join(f"{role_of(item)}: {text}" for item in items if (text := text_of([item])))
+def _script(messages: Sequence[Message]) -> str:
+    return "\n".join(f"{message.speaker}: {text}" for message in messages if (text := text_of([message])))
 
 
-def _request(like: Draft, instruction: str, text: str) -> Draft:
-    messages = [{"role": "system", "content": instruction}, {"role": "user", "content": text}]
-    return Draft(like.endpoint, {"model": like.body.get("model"), "temperature": 0}).with_items(messages)
+def _request(protocol: WireProtocol, model: str | None, instruction: str, text: str) -> Draft:
+    messages = Message.of("system", instruction), Message.of("user", text)
+    return Draft(
+        protocol.name, protocol.write_request(Request(model=model, messages=messages, temperature=0), [])
+    )

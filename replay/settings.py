@@ -6,13 +6,15 @@ from typing import Protocol
 
 from pydantic import Field
 
-from tapeduck.store.settings import BaseUrl, Seconds, Section
+from tapeduck.store.settings import BaseUrl, ProtocolName, Seconds, Section
+from tapeduck.wire.protocol import Endpoint
 
 
 class ReplaySettings(Section):
     upstream: BaseUrl | None = None
-    key_env: str = "OPENAI_API_KEY"
+    key_env: str | None = None
     key_header: str | None = None
+    protocol: ProtocolName | None = None
     concurrency: int = Field(default=8, ge=1, le=1024)
     rpm: float | None = Field(default=None, gt=0)
     retries: int = Field(default=5, ge=0, le=100)
@@ -28,7 +30,9 @@ class UpstreamSettings(Protocol):
     @property
     def key_env(self) -> str | None: ...
     @property
-    def key_header(self) -> str: ...
+    def key_header(self) -> str | None: ...
+    @property
+    def protocol(self) -> Endpoint | None: ...
     def key(self) -> str | None: ...
 
 

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from itertools import chain
 
 from tapeduck.replay.diff.words import words
-from tapeduck.replay.draft import BYTES_PER_TOKEN, Item
+from tapeduck.replay.draft import BYTES_PER_TOKEN
 from tapeduck.store.errors import UsageError
-from tapeduck.wire.messages import content_of, role_of, tool_calls_of
+from tapeduck.wire.message import Media, Message, Reasoning, ToolUse, as_plain_text
 
 RETRIEVED_TURNS = 2
 _SPEC = re.compile(r"full|(sliding|truncate|summary|hybrid):([1-9]\d{0,8})")
 _TOKENS_A_MESSAGE = 4
 _TOKENS_AN_ATTACHMENT = 800
 
-Block = list[Item]
+Block = list[Message]
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class Policy:
 
 @dataclass(frozen=True)
 class Cut:
-    kept: list[Item]
-    to_summarise: list[list[Item]]
+    kept: list[Message]
+    to_summarise: list[list[Message]]
     """All that is older than the window, turn by turn. Empty unless the policy summarises."""
 
 
-def cut(policy: Policy, turns: list[Item], reserved_tokens: int = 0) -> Cut:
+def cut(policy: Policy, turns: list[Message], reserved_tokens: int = 0) -> Cut:
     """`turns` are the messages after the system prompt, which takes `reserved_tokens`."""
     if policy.strategy == "full":
         return Cut(turns, [])
@@ -61,12 +61,12 @@ def cut(policy: Policy, turns: list[Item], reserved_tokens: int = 0) -> Cut:
         start = _start(list(map(len, blocks)), policy.size)
     old_turns = _turns(blocks[:start])
     if policy.strategy == "hybrid":
-        question = next((text_of([item]) for item in reversed(turns) if role_of(item) == "user"), "")
-        texts = [text_of([item for i in turn for item in blocks[i]]) for turn in old_turns]
+        question = next((text_of([message]) for message in reversed(turns) if message.speaker == "user"), "")
+        texts = [text_of([message for i in turn for message in blocks[i]]) for turn in old_turns]
         keep.update(i for best in most_relevant(texts, question) for i in old_turns[best])
-    kept = [item for i, block in enumerate(blocks) if i >= start or i in keep for item in block]
+    kept = [message for i, block in enumerate(blocks) if i >= start or i in keep for message in block]
     summarised = old_turns if policy.strategy in ("summary", "hybrid") else []
-    return Cut(kept, [[item for i in turn for item in blocks[i]] for turn in summarised])
+    return Cut(kept, [[message for i in turn for message in blocks[i]] for turn in summarised])
 
 
 def most_relevant(texts: list[str], question: str) -> list[int]:
@@ -89,40 +89,39 @@ def most_relevant(texts: list[str], question: str) -> list[int]:
     return [index for points, index in ranked[:RETRIEVED_TURNS] if points > 0]
 
 
-def text_of(items: list[Item]) -> str:
-    lines = []
-    for item in items:
-        lines += [content_of(item)[0], *(f"{call.name}({call.arguments})" for call in tool_calls_of(item))]
-    return "\n".join(filter(None, lines))
+def text_of(messages: list[Message]) -> str:
+    parts = (
+        part for message in messages for part in message.content if not isinstance(part, Media | Reasoning)
+    )
+    return "\n".join(filter(None, map(as_plain_text, parts)))
 
 
-def tokens(items: list[Item]) -> int:
+def tokens(messages: list[Message]) -> int:
     """An estimate, since the target's tokenizer is unknown."""
-    attachments = sum(len(content_of(item)[1]) for item in items)
-    text = math.ceil(len(text_of(items).encode()) / BYTES_PER_TOKEN)
-    return text + _TOKENS_A_MESSAGE * len(items) + _TOKENS_AN_ATTACHMENT * attachments
+    attachments = sum(len(message.attachments) for message in messages)
+    text = math.ceil(len(text_of(messages).encode()) / BYTES_PER_TOKEN)
+    return text + _TOKENS_A_MESSAGE * len(messages) + _TOKENS_AN_ATTACHMENT * attachments
 
 
-def _blocks(items: list[Item]) -> list[Block]:
+def _blocks(messages: list[Message]) -> list[Block]:
     blocks: list[Block] = []
     called_in: dict[str | None, int] = {}
-    for item in items:
-        role = role_of(item)
-        if blocks and role in ("tool", "function"):
-            first = called_in.get(str(item.get("tool_call_id") or item.get("call_id")), len(blocks) - 1)
-            blocks[first:] = [[*chain.from_iterable(blocks[first:]), item]]
+    for message in messages:
+        if blocks and message.results:
+            first = min(called_in.get(result.id, len(blocks) - 1) for result in message.results)
+            blocks[first:] = [[*chain.from_iterable(blocks[first:]), message]]
             called_in = {call_id: min(index, first) for call_id, index in called_in.items()}
-        elif blocks and role == "assistant" and _is_same_reply(blocks[-1][-1], item):
-            blocks[-1].append(item)
+        elif blocks and message.speaker == "assistant" and _is_same_reply(blocks[-1][-1], message):
+            blocks[-1].append(message)
         else:
-            blocks.append([item])
-        called_in.update((call.id, len(blocks) - 1) for call in tool_calls_of(item))
+            blocks.append([message])
+        called_in.update((call.id, len(blocks) - 1) for call in message.parts if isinstance(call, ToolUse))
     return blocks
 
 
-def _is_same_reply(earlier: Item, item: Item) -> bool:
-    """A Responses reply comes as several items, of which only messages have a role."""
-    return role_of(earlier) == "assistant" and not ("role" in earlier and "role" in item)
+def _is_same_reply(earlier: Message, message: Message) -> bool:
+    """A reply may come as several items, of which only one is a plain message."""
+    return earlier.speaker == "assistant" and not (earlier.kind == message.kind == "message")
 
 
 def _start(sizes: list[int], room: int) -> int:
@@ -138,7 +137,7 @@ def _turns(blocks: list[Block]) -> list[list[int]]:
     """The places of the blocks, grouped from one user message to the next."""
     turns: list[list[int]] = []
     for index, block in enumerate(blocks):
-        if not turns or role_of(block[0]) == "user":
+        if not turns or block[0].speaker == "user":
             turns.append([])
         turns[-1].append(index)
     return turns

@@ -16,7 +16,7 @@ from duckdb import DuckDBPyConnection
 from tapeduck.store.db import database
 from tapeduck.store.db.rows import CALL_COLUMNS, PIECE_COLUMNS, SKELETON_COLUMNS, read_call, read_piece
 from tapeduck.store.errors import UsageError
-from tapeduck.store.folder import Folder
+from tapeduck.store.folder import FORMAT_VERSION, Folder
 from tapeduck.store.ingest import coordination
 from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.ingest.linking import LinkingFactory
@@ -63,6 +63,8 @@ class Archive:
         self.settings = with_recorded(self.folder, settings or StoreSettings())
         self.linking = linking
         self.pricing = Pricing(self.settings.models)
+        self.is_upgraded = False
+        """Whether `catch_up` has found it in the present format."""
 
     def catch_up(self, *, move: bool = False) -> None:
         """Makes every call that has finished visible, or warns how far behind the archive is."""
@@ -71,8 +73,22 @@ class Archive:
                 f"There is no archive at {self.folder.root}. Name one with --archive, "
                 "record one with `tapeduck serve --upstream URL`, or try `tapeduck demo`."
             )
-        if warning := coordination.catch_up(self.folder, self.settings, self.linking, move=move):
+        self._look_at_format()
+        try:
+            warning = coordination.catch_up(
+                self.folder, self.settings, self.linking, move=move, upgrade=not self.is_upgraded
+            )
+        except database.Busy as busy:
+            if self.is_upgraded:
+                raise
+            warning = f"the archive cannot be upgraded while {busy.holder} holds it, so new calls are missing"
+        self._look_at_format()
+        if warning:
             log.warning("%s.", warning[0].upper() + warning[1:])
+
+    def _look_at_format(self) -> None:
+        if not self.is_upgraded and self.folder.database.exists():
+            self.is_upgraded = database.stored_version(self.folder) == FORMAT_VERSION
 
     def journal(self, role: str) -> AbstractContextManager[Journal]:
         """The way to add calls and rows. They become visible after `catch_up`."""

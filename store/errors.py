@@ -17,3 +17,7 @@ class Inconclusive(TapeduckError):
     """There is nothing to conclude: no call was selected, or too few to decide."""
 
     exit_status = 3
+
+
+class NoRoom(TapeduckError):
+    """The disk has too little space for some work, which was therefore left undone."""

@@ -1,15 +1,20 @@
 """The layout of an archive folder, and the way files in it are written."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tapeduck.store.errors import UsageError
+from tapeduck.store.errors import NoRoom, UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Of the folder as a whole: the tables, the tail files and the journals."""
+
+_COPY_GROWTH = 1.5
+"""A new file is written through a log and a tail, which stand beside it for a moment."""
+_SPARE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,15 @@ class Folder:
                     f"{self.root} is no archive, and tapeduck would take {part.name}/ in it for its own. "
                     "Name a new folder with --archive."
                 )
+
+    def require_room(self, size: int, job: str) -> None:
+        """Raises NoRoom unless a copy of this size fits, and leaves the proxy some room to record in."""
+        needed, free = int(size * _COPY_GROWTH) + _SPARE_BYTES, shutil.disk_usage(self.root).free
+        if free < needed:
+            raise NoRoom(
+                f"There is no room for {job}: that needs {needed / 1e6:,.0f} MB, and the disk of {self.root} "
+                f"has {free / 1e6:,.0f} MB free. Nothing was changed. Free some space, or move the folder."
+            )
 
     def tail_files(self) -> list[Path]:
         return sorted(self.tail.glob("*.parquet"))

@@ -1,11 +1,35 @@
-"""Prices and window sizes, from the config first and then from genai-prices' offline table."""
+"""What a call cost: by the config's price, else the gateway's own figure, else genai-prices' table."""
 
 from collections.abc import Mapping
 from datetime import UTC, date, datetime, time
+from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from tapeduck.store.records import CostSource
 from tapeduck.store.settings import ModelFacts
+from tapeduck.wire.reply import Usage
+
+Rates = tuple[float, ...]
+"""Millionths of a dollar: for a call, and then for one more of each of `_COUNTS`."""
+
+_COUNTS = {
+    "input_tokens": 1000,
+    "output_tokens": 1000,
+    "cache_read_tokens": 10,
+    "cache_write_tokens": 10,
+    "cache_write_1h_tokens": 1,
+    "output_reasoning_tokens": 10,
+    "input_audio_tokens": 10,
+    "output_audio_tokens": 10,
+    "web_searches": 1,
+}
+"""The table's names for the counts in `Usage`, with an example in which each part fits into its whole."""
+
+
+class Cost(NamedTuple):
+    usd: float | None = None
+    source: CostSource | None = None
 
 
 class Pricing:
@@ -13,32 +37,25 @@ class Pricing:
         self._models = models or {}
 
     def cost(
-        self,
-        model: str | None,
-        input_tokens: int | None,
-        output_tokens: int | None,
-        cached_tokens: int | None = None,
-        *,
-        at: datetime | None = None,
-        upstream: str | None = None,
+        self, usage: Usage, *models: str | None, at: datetime | None = None, upstream: str | None = None
+    ) -> Cost:
+        """`models` are the names that the model goes by, the most exact first."""
+        names, counts = list(filter(None, models)), _counts(usage)
+        for facts in map(self._configured, names if counts and self._models else ()):
+            if facts and facts.input is not None:
+                return Cost(_total(_configured_rates(facts), counts), "config")
+        if usage.reported_usd is not None:
+            return Cost(usage.reported_usd, "gateway")
+        for name in names if counts else ():
+            if (model := _listed(name, upstream)) and (rates := _list_rates(model, usage, at)):
+                return Cost(_total(rates, counts), "list")
+        return Cost()
+
+    def estimate(
+        self, model: str | None, sent: int, made: int, *, upstream: str | None = None
     ) -> float | None:
-        """US dollars at list prices for text tokens, or None if the price or a count is unknown."""
-        if model is None or input_tokens is None or output_tokens is None:
-            return None
-        facts = self._configured(model)
-        if facts and facts.input is not None:
-            rates: tuple[Any, ...] = (facts.input, facts.cached_input, facts.output or 0.0)
-        elif listed := _listed(model, upstream, (at or datetime.now(UTC)).date()):
-            rates = listed[:3]
-        else:
-            return None
-        fresh, cached, output = (_rate(rate, input_tokens) for rate in rates)
-        if fresh is None or (output is None and output_tokens):
-            return None
-        reused = 0 if cached is None else min(cached_tokens or 0, input_tokens)
-        return (
-            (input_tokens - reused) * fresh + reused * (cached or 0) + output_tokens * (output or 0)
-        ) / 1e6
+        """Dollars for so many plain tokens in and out, today."""
+        return self.cost(Usage(input_tokens=sent, output_tokens=made), model, upstream=upstream).usd
 
     def window(self, model: str | None, upstream: str | None = None) -> int | None:
         """How many tokens the model's context holds, if known."""
@@ -46,8 +63,8 @@ class Pricing:
             return None
         if (facts := self._configured(model)) and facts.window:
             return facts.window
-        listed = _listed(model, upstream, datetime.now(UTC).date())
-        return listed[3] if listed else None
+        listed = _listed(model, upstream)
+        return listed.context_window if listed else None
 
     def _configured(self, model: str) -> ModelFacts | None:
         """An entry for `gpt-4o` also covers dated snapshots, such as `gpt-4o-2024-08-06`."""
@@ -60,35 +77,92 @@ class Pricing:
         return None
 
 
+def _counts(usage: Usage) -> tuple[int, ...]:
+    """In the order of `Rates`. Empty if the usage is unknown. No part is taken for more than its whole."""
+    sent, made = usage.input_tokens, usage.output_tokens
+    if sent is None or made is None:
+        return ()
+    read = min(usage.cached_tokens or 0, sent)
+    written = min(usage.cache_write_tokens or 0, sent - read)
+    for_an_hour = min(usage.hour_cache_write_tokens or 0, written)
+    thought = min(usage.reasoning_tokens or 0, made)
+    heard = min(usage.input_audio_tokens or 0, sent - read - written)
+    spoken = min(usage.output_audio_tokens or 0, made - thought)
+    return 1, sent, made, read, written, for_an_hour, thought, heard, spoken, usage.web_searches or 0
+
+
+def _total(rates: Rates, counts: tuple[int, ...]) -> float:
+    return max(0.0, sum([rate * count for rate, count in zip(rates, counts, strict=False)]) / 1e6)
+
+
+def _configured_rates(facts: ModelFacts) -> Rates:
+    fresh = facts.input or 0.0
+    read, written = (
+        0.0 if price is None else price - fresh for price in (facts.cached_input, facts.cache_write)
+    )
+    return 0.0, fresh, facts.output or 0.0, read, written
+
+
 @lru_cache(maxsize=1024)
-def _listed(model: str, upstream: str | None, day: date) -> tuple[Any, Any, Any, int | None] | None:
-    """Input, cached and output prices for a million tokens, and the window."""
+def _listed(model: str, upstream: str | None) -> Any:
+    """The table's entry for the model, or None."""
     import genai_prices  # a fifth of a second to import
 
-    noon = datetime.combine(day, time(12), UTC)
+    guesses: list[tuple[str, dict[str, Any]]] = [(model, {"provider_api_url": upstream})]
     bare = model.rpartition("/")[2]
-    guesses: list[tuple[str, dict[str, Any]]] = [
-        (model, {"provider_api_url": upstream}),
-        (bare, {}),
-        (bare, {"provider_id": "openai"}),  # its embedding models are not found by name alone
-    ]
+    if ":" in bare:  # a local server's tag, as in deepseek-r1:8b: what its maker charges does not apply
+        guesses = guesses if upstream else []
+    else:
+        guesses += [(bare, {}), (bare, {"provider_id": "openai"})]  # its embedding models need the provider
     for name, provider in guesses:
         try:
-            found = genai_prices.calc_price(
-                genai_prices.Usage(), name, genai_request_timestamp=noon, **provider
-            )
+            return genai_prices.calc_price(genai_prices.Usage(), name, **provider).model
         except (LookupError, ValueError):
             continue
-        price = found.model_price
-        return price.input_mtok, price.cache_read_mtok, price.output_mtok, found.model.context_window
     return None
 
 
-def _rate(price: Any, input_tokens: int) -> float | None:
-    """Some prices rise, for the whole call, once its input passes a size."""
-    if price is None:
+def _list_rates(model: Any, usage: Usage, at: datetime | None) -> Rates | None:
+    """None if the table lacks the price of something that was used."""
+    context = {"service_tier": usage.service_tier, "speed": usage.speed} if model.price_variants else {}
+    listed = vars(model.get_prices(max(at or datetime.now(UTC), _first_listed(model, context)), context))
+    if "input_mtok" not in listed or (usage.output_tokens and "output_mtok" not in listed):
         return None
+    has_audio = usage.input_audio_tokens or usage.output_audio_tokens
+    if has_audio and "audio" in model.id and "input_audio_mtok" not in listed:
+        return None
+    sent = usage.input_tokens or 0
+    return _rates(tuple([(name, _at_size(price, sent)) for name, price in listed.items()]))
+
+
+def _first_listed(model: Any, context: dict[str, str | None]) -> datetime:
+    """The table dates a tier from the day that its price was looked up. Earlier calls paid for it too."""
+    days = [
+        getattr(variant.constraint, "start_date", date.min)
+        for variant in model.price_variants or ()
+        if variant.when.items() <= context.items()
+    ]
+    return datetime.combine(min(days, default=date.min), time(), UTC)
+
+
+def _at_size(price: Any, input_tokens: int) -> Any:
+    """Some prices rise, for the whole call, once its input passes a size."""
     if not hasattr(price, "tiers"):
-        return float(price)
+        return price
     reached = [tier.price for tier in price.tiers if input_tokens > tier.start]
-    return float(reached[-1] if reached else price.base)
+    return reached[-1] if reached else price.base
+
+
+@lru_cache(maxsize=256)
+def _rates(prices: tuple[tuple[str, Decimal], ...]) -> Rates:
+    """The library's sum takes as long as relaying a call. It is linear, so its slopes are measured once."""
+    from genai_prices import types
+
+    table = types.ModelPrice(**dict(prices))
+
+    def total(counts: dict[str, int]) -> Decimal:
+        return table.calc_price(types.Usage(cache_audio_read_tokens=0, **counts))["total_price"] * 10**6
+
+    example = total(_COUNTS)
+    slopes = [total(_COUNTS | {name: count + 1}) - example for name, count in _COUNTS.items()]
+    return tuple(map(float, [total(dict.fromkeys(_COUNTS, 0)), *slopes]))

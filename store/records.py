@@ -5,10 +5,17 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-Endpoint = Literal["chat", "responses", "completions", "embeddings", "other"]
+from tapeduck.wire.decoding import read_reply
+from tapeduck.wire.headers import Headers, header
+from tapeduck.wire.message import ToolCall
+from tapeduck.wire.metadata import Tier
+from tapeduck.wire.protocol import Endpoint, WireProtocol
+from tapeduck.wire.registry import protocol_of
+from tapeduck.wire.reply import Reply
+from tapeduck.wire.stored import StoredMessage
+
 Outcome = Literal["ok", "error", "truncated", "cancelled", "unreachable", "interrupted"]
-Tier = Literal["full", "metadata", "off"]
-Headers = tuple[tuple[str, str], ...]
+CostSource = Literal["gateway", "config", "list"]
 
 Ending = Literal[
     "complete",  # the whole HTTP response was relayed
@@ -50,47 +57,10 @@ class Exchange(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
 
 
-class Message(Struct, frozen=True, kw_only=True, gc=False):
-    """One chat message, or one item of a Responses `input`."""
-
-    role: str
-    """As sent. Responses items without one get `assistant` or `tool`, by who produced them."""
-    kind: str = "message"
-    """The Responses item type, such as `function_call` or `reasoning`."""
-    hash: str
-    """Of its meaning: equal across key order, null fields, content as parts, and tool-call ids."""
-    digest: bytes
-    """Of its bytes: the key under which it is stored once."""
-    chars: int = 0
-    """The length of its text and tool-call arguments."""
-    media: int = 0
-    """How many images, audio clips and files it holds."""
-    tool_call_ids: tuple[str, ...] = ()
-    """One for each tool call that it makes; empty text where a call has no id."""
-    answers: str | None = None
-    """The id of the tool call whose result it is."""
-    raw: bytes | None = None
-    """Its exact slice of the request. None in the `metadata` tier, like the fields below."""
-    text: str | None = None
-    plain: bool = False
-    """Whether `text` is just the string in `raw`, so that it need not be stored as well."""
-    repaired: str | None = None
-    """Valid JSON for it, where `raw` holds something that DuckDB refuses."""
-
-
-class ToolCall(Struct, frozen=True, gc=False):
-    """A tool call in a reply."""
-
-    id: str | None
-    name: str | None
-    arguments: str | None
-    """As the model wrote them, which need not be valid JSON."""
-
-
 class Call(Struct, frozen=True, kw_only=True):
     """A decoded call: recorded, imported or read back from the archive.
 
-    Up to `notes`, the fields are the columns of the `calls` view, whose comments describe them.
+    Up to `messages`, the fields are the columns of the `calls` view, whose comments describe them.
     JSON columns are held as text.
     """
 
@@ -144,14 +114,22 @@ class Call(Struct, frozen=True, kw_only=True):
     cut: bool = False
     source: str = "proxy"
     notes: tuple[str, ...] = ()
+    cache_write_tokens: int | None = None
+    service_tier: str | None = None
+    cost_source: CostSource | None = None
+    caller_call_id: str | None = None
 
-    messages: tuple[Message, ...] = ()
-    """The request's messages. Responses `instructions` come first, as a system message."""
-    tools: Message | None = None
+    messages: tuple[StoredMessage, ...] = ()
+    """The request's messages. A system prompt that stands apart comes first."""
+    tools: StoredMessage | None = None
     """The request's tool list, held like a message so that it too is stored once."""
     reply_hashes: tuple[str, ...] = ()
     """The `hash` that each part of the reply has when an app sends it back: chat choices, Responses items."""
+    reply_item_ids: tuple[str, ...] = ()
+    """For each of those, the id by which a later request may refer to it. Empty if none has one."""
     tool_calls: tuple[ToolCall, ...] = ()
+    other_text: str | None = None
+    """What else a search should find in the reply: opaque parts, and further choices."""
     request: bytes | None = None
     """Exact, once any content encoding is undone. None in the `metadata` tier, like `response`."""
     response: bytes | None = None
@@ -161,17 +139,23 @@ class Call(Struct, frozen=True, kw_only=True):
     """For a stream, the size of each piece of `response` as it arrived, and in `chunk_ms` when."""
     chunk_ms: tuple[int, ...] = ()
 
+    @property
+    def protocol(self) -> WireProtocol:
+        return protocol_of(self.endpoint, self.method, self.path)
+
+    @property
+    def own_tool_calls(self) -> list[ToolCall]:
+        """The reply's calls to the tools that the app defines."""
+        return [made for made in self.tool_calls if made.kind in ("function", "custom")]
+
+    def reply(self) -> Reply:
+        """The response, read into the typed model. It is empty in the `metadata` tier."""
+        media = header(self.response_headers, "content-type")
+        return read_reply(self.protocol, self.response or b"", self.status, media)
+
 
 class Row(Struct, frozen=True):
     """A row for one of the archive's side tables: runs, results, checks, links, losses."""
 
     table: str
     values: dict[str, Any]
-
-
-def header(headers: Headers, name: str) -> str | None:
-    """The first value of the header with this lower-case name."""
-    for key, value in headers:
-        if len(key) == len(name) and key.lower() == name:
-            return value
-    return None

@@ -13,13 +13,19 @@ MIN_ENDING = 4
 
 _TEXTS = ("text", "redacted_text")
 _TEXT_SEARCH = """(
-    contains(lower(reply_text), lower($text)) OR contains(lower(error), lower($text))
+    contains(lower(concat_ws(chr(10), reply_text, reasoning_text, refusal, error)), lower($text))
     OR call_id IN (
-        SELECT call_id FROM tool_calls WHERE contains(lower(concat(name, ' ', arguments)), lower($text))
+        SELECT call_id FROM tool_calls
+        WHERE contains(lower(concat_ws(' ', name, arguments, output)), lower($text))
+        UNION ALL
+        SELECT call_id FROM store.all_call_rows WHERE contains(lower(other_text), lower($text))
     )
     OR call_id IN (
         SELECT call_id FROM (SELECT call_id, unnest(message_ids) AS id FROM store.all_call_rows)
-        WHERE id IN (SELECT id FROM store.piece_texts WHERE contains(lower(text), lower($text)))
+        WHERE id IN (
+            SELECT id FROM store.piece_texts
+            WHERE contains(lower(text), lower($text)) OR contains(lower(other_text), lower($text))
+        )
     )
 )"""
 
@@ -39,7 +45,7 @@ class Selection:
     """The recorded model, as the request or the response names it."""
     tags: Sequence[tuple[str, str]] = ()
     text: str | None = None
-    """Found, in any case, in a message, the reply, a tool call or the error."""
+    """Found, in any case, in any part of a message or the reply, or in the error."""
     redacted_text: str | None = None
     """What the redaction rules make of `text`. A call with either is found."""
     where: str | None = None

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from tapeduck.store.errors import UsageError
 from tapeduck.wire.endpoints import check_url
+from tapeduck.wire.protocol import Endpoint
+from tapeduck.wire.registry import CONVERSATIONAL
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _BYTES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
@@ -56,6 +58,13 @@ def _pattern(text: str) -> str:
     return text
 
 
+def _protocol(name: str) -> str:
+    if name not in (known := [protocol.name for protocol in CONVERSATIONAL]):
+        raise ValueError(f"write one of {', '.join(known)}")
+    return name
+
+
+ProtocolName = Annotated[Endpoint, BeforeValidator(_protocol)]
 Age = Annotated[float, BeforeValidator(_age), Field(gt=0)]
 Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 Seconds = Annotated[float, Field(gt=0)]
@@ -75,6 +84,7 @@ class ModelFacts(Section):
 
     input: float | None = Field(default=None, ge=0)
     cached_input: float | None = Field(default=None, ge=0)
+    cache_write: float | None = Field(default=None, ge=0)
     output: float | None = Field(default=None, ge=0)
     window: int | None = Field(default=None, gt=0)
 

@@ -20,7 +20,7 @@ def own_folder(tmp_path, monkeypatch):
     """Each test runs in an empty folder, with none of the developer's settings or keys."""
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
-        if name.startswith(("TAPEDUCK_", "OPENAI_")) or name.lower().endswith("_proxy"):
+        if name.startswith(("TAPEDUCK_", "OPENAI_", "ANTHROPIC_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
 
 
@@ -76,6 +76,16 @@ def _corpus(name):
 @pytest.fixture(scope="session")
 def provider_exchanges():
     return _corpus("providers.jsonl.gz")
+
+
+@pytest.fixture(scope="session")
+def anthropic_exchanges():
+    return _corpus("anthropic.jsonl.gz")
+
+
+@pytest.fixture(scope="session")
+def framework_runs():
+    return {run["run"]: run for run in _corpus("frameworks.jsonl.gz")}
 
 
 @pytest.fixture(scope="session")

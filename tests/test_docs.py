@@ -32,7 +32,7 @@ def test_every_command_and_flag_is_documented():
 
 def test_every_setting_and_column_is_documented():
     with schema.memory_connection() as db:
-        schema.migrate(db)
+        schema.create_tables(db)
         schema.create_views(db, "store", None)
         found = db.sql("FROM duckdb_columns() SELECT column_name WHERE schema_name = 'main' AND NOT internal")
         columns = {name for (name,) in found.fetchall()}

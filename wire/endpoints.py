@@ -1,33 +1,14 @@
-"""What a path means: which upstream it names, what it becomes there, and which API it calls."""
+"""What a path means: which upstream it names, and what it becomes there."""
 
 import re
 from functools import lru_cache
 from urllib.parse import urlsplit
-
-from tapeduck.store.records import Endpoint
-
-PATHS: dict[Endpoint, str] = {
-    "chat": "/chat/completions",
-    "responses": "/responses",
-    "completions": "/completions",
-    "embeddings": "/embeddings",
-}
 
 WEBSOCKET = "WS"
 """The method recorded for one Responses exchange on a WebSocket."""
 
 _ROUTE = re.compile(r"(?:/u/([^/]+))?(?:/v1(?=/|$))?(.*)", re.DOTALL)
 _DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
-
-
-def classify(method: str, path: str) -> Endpoint:
-    """By the path's ending, since Azure and gateways put anything before it."""
-    if method in ("POST", WEBSOCKET):
-        path = path.rstrip("/")
-        for endpoint, ending in PATHS.items():
-            if path.endswith(ending):
-                return endpoint
-    return "other"
 
 
 @lru_cache(maxsize=256)

@@ -1,14 +1,14 @@
 """Splitting a request so that each message is stored once, and joining it again exactly.
 
 A frame is the body with a control character in place of each stored part. JSON cannot hold these
-characters unescaped, and a body that does is kept whole. sql/views/calls.sql joins the same way.
+characters unescaped, and a body that does is kept whole. store/db/sql/views/calls.sql joins the same way.
 """
 
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tapeduck.store.records import Message
+from tapeduck.wire.stored import StoredMessage
 
 HISTORY, TOOLS, INSTRUCTIONS = b"\x01", b"\x02", b"\x03"
 
@@ -29,7 +29,10 @@ class HistorySpan(NamedTuple):
 
 
 def split(
-    body: bytes, messages: Sequence[Message], tools: Message | None, span: HistorySpan | None = None
+    body: bytes,
+    messages: Sequence[StoredMessage],
+    tools: StoredMessage | None,
+    span: HistorySpan | None = None,
 ) -> bytes:
     """The frame, or else the body whole. `span` is that of the history, if it has been located already.
 
@@ -64,14 +67,16 @@ def locate(body: bytes, slices: Sequence[bytes], after: int = 0) -> HistorySpan 
     return HistorySpan(start, start + len(joined), separator) if body.startswith(joined, start) else None
 
 
-def join(frame: bytes, separator: bytes, messages: Sequence[Message], tools: Message | None) -> bytes:
+def join(
+    frame: bytes, separator: bytes, messages: Sequence[StoredMessage], tools: StoredMessage | None
+) -> bytes:
     instructions, history = _parts(messages)
     body = frame.replace(INSTRUCTIONS, instructions).replace(TOOLS, (tools and tools.raw) or b"")
     return body.replace(HISTORY, separator.join(history))
 
 
-def _parts(messages: Sequence[Message]) -> tuple[bytes, list[bytes]]:
+def _parts(messages: Sequence[StoredMessage]) -> tuple[bytes, list[bytes]]:
     slices = [message.raw or b"" for message in messages]
-    if slices and messages[0].role == "system" and slices[0].startswith(b'"'):
+    if slices and messages[0].stands_apart:
         return slices[0], slices[1:]
     return b"", slices

@@ -10,6 +10,8 @@ from typing import Any
 
 import msgspec
 
+Json = dict[str, Any]
+
 MAX_DEPTH = 200
 
 _ACTIVE = re.compile("[\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -126,6 +128,37 @@ def as_object(value: Any) -> dict[str, Any]:
 
 def as_objects(value: Any) -> list[dict[str, Any]]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def as_flag(value: Any) -> bool | None:
+    return value if isinstance(value, bool) else None
+
+
+def as_json_text(value: Any) -> str | None:
+    """Text as it is, and any other value as JSON."""
+    return None if value is None else clean(value) if isinstance(value, str) else to_column(value)
+
+
+def omit(fields: Json, *names: str) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def present(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def leftovers(name: str, fields: Json, *read: str) -> Json:
+    """The other fields of the nested object `name`, under dotted names."""
+    return {f"{name}.{key}": value for key, value in omit(fields, *read).items()}
+
+
+def whole_numbers(value: Any) -> Any:
+    """With 1 for each 1.0, which JSON tools turn into each other."""
+    if isinstance(value, dict):
+        return {name: whole_numbers(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(whole_numbers, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _cleaned(value: Any) -> Any:

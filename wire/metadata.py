@@ -5,13 +5,15 @@ A malformed value never fails: it is kept as text, with a note.
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote
 
 from msgspec import Struct
 
-from tapeduck.store.records import Headers, Tier
+from tapeduck.wire.headers import Headers
 from tapeduck.wire.jsontext import NotJSON, as_count, as_object, as_text, loads, to_column
+
+Tier = Literal["full", "metadata", "off"]
 
 PREFIX = "x-tapeduck-"
 TIERS: tuple[Tier, ...] = ("off", "metadata", "full")
@@ -26,6 +28,7 @@ CONVERSATION_HEADERS = (
     "x-litellm-session-id",
     "x-bf-session-id",
     "x-openwebui-chat-id",
+    "x-claude-code-session-id",
     "x-session-id",
     "session-id",
     "session_id",

@@ -7,8 +7,10 @@ bytes, and only what follows them needs reading.
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from tapeduck.store.records import Message
 from tapeduck.wire.frame import HistorySpan
+from tapeduck.wire.stored import StoredMessage
+
+_Key = tuple[str, int, bytes]
 
 SHORTEST = 8 << 10
 _STEP, _SAMPLE, _PROBES = 1024, 64, 64
@@ -19,7 +21,7 @@ class KnownPrefix(NamedTuple):
     data: memoryview
     span: HistorySpan
     """Of all the messages in that body, its last one too."""
-    messages: list[Message]
+    messages: list[StoredMessage]
     digest: Any
     """SHA-256, having read `data`."""
 
@@ -32,20 +34,20 @@ class PrefixCache:
 
     def __init__(self, capacity: int = 24 << 20) -> None:
         self._room = capacity
-        self._prefixes: dict[tuple[int, bytes], KnownPrefix] = {}
+        self._prefixes: dict[_Key, KnownPrefix] = {}
 
-    def take(self, body: bytes) -> KnownPrefix:
+    def take(self, protocol: str, body: bytes) -> KnownPrefix:
         """Removes and returns a prefix that `body` starts with, or NO_PREFIX."""
         for end in range(len(body) - len(body) % _STEP, SHORTEST - 1, -_STEP)[:_PROBES]:
-            key = end, body[end - _SAMPLE : end]
+            key = protocol, end, body[end - _SAMPLE : end]
             if (prefix := self._prefixes.get(key)) and body.startswith(prefix.data):
                 self._remove(key)
                 return prefix
         return NO_PREFIX
 
-    def put(self, prefix: KnownPrefix) -> None:
+    def put(self, protocol: str, prefix: KnownPrefix) -> None:
         end = len(prefix.data) - len(prefix.data) % _STEP
-        key = end, prefix.body[end - _SAMPLE : end]
+        key = protocol, end, prefix.body[end - _SAMPLE : end]
         if key in self._prefixes:
             self._remove(key)
         self._prefixes[key] = prefix
@@ -58,5 +60,5 @@ class PrefixCache:
         last = next(reversed(self._prefixes.values()), NO_PREFIX)
         return last.span if last.body is body else None
 
-    def _remove(self, key: tuple[int, bytes]) -> None:
+    def _remove(self, key: _Key) -> None:
         self._room += len(self._prefixes.pop(key).body)

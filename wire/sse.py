@@ -1,10 +1,14 @@
 """Server-sent events, framed on bytes. Only CR and LF end a line, so U+2028 stays text."""
 
+import re
 from collections.abc import Iterator
 from itertools import accumulate, repeat
 from typing import NamedTuple
 
+from tapeduck.wire.jsontext import Json, dumps
+
 DONE = b"[DONE]"
+_WORD = re.compile(r"\s*\S+|\s+")
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -51,6 +55,8 @@ def _line_by_line(stream: bytes) -> Iterator[Event]:
             name, data = None, []
         elif content.startswith(b"event:"):
             name = content[6:].strip()
+        elif content.startswith(b"error:"):  # llama.cpp has sent its failures in a field of this name
+            name, data, end = b"error", [content[6:].strip()], offset + len(content)
         offset += len(line)
 
 
@@ -60,9 +66,19 @@ def frame(data: bytes, name: bytes | None = None) -> bytes:
     return (b"event: " + name + b"\n" if name else b"") + lines + b"\n"
 
 
+def frame_by_type(event: Json) -> bytes:
+    """An event that is named for its `type`."""
+    return frame(dumps(event), event["type"].encode())
+
+
+def pieces(text: str) -> list[str]:
+    """Text to stream a word at a time, so that an app's handling of fragments is put to work."""
+    return _WORD.findall(text)
+
+
 def is_stream(body: bytes, content_type: str | None) -> bool:
     """Judged by the body first, for gateways mislabel streams and errors both ways."""
     start = body[:64].removeprefix(_BOM).lstrip()
-    if start.startswith((b"data:", b"event:", b":")):
+    if start.startswith((b"data:", b"event:", b"error: {", b":")):
         return True
     return not start.startswith((b"{", b"<")) and "event-stream" in (content_type or "").lower()

@@ -10,7 +10,7 @@ from tapeduck.diagnose.link.align import Gap
 from tapeduck.diagnose.link.node import STRAY, Node
 from tapeduck.diagnose.link.origins import MOST_LOOKUPS
 from tapeduck.diagnose.link.prompt import ASSISTANT, VOICE_NAMES, heft
-from tapeduck.wire.messages import REPLY, RESULT, TOOL_CALL, USER
+from tapeduck.wire.meaning import REPLY, RESULT, TOOL_CALL, USER
 
 _INTERJECTION_CHARS = 12
 _ORDER_CAUSE = "Likely cause: a query with no ORDER BY, or one on a time that ties."

@@ -10,7 +10,7 @@ from tapeduck.diagnose.link.align import Gap, is_loose
 from tapeduck.diagnose.link.node import Node
 from tapeduck.diagnose.link.prompt import ASSISTANT, CHARS_PER_TOKEN, Keys
 from tapeduck.diagnose.link.summaries import has_gained_a_summary
-from tapeduck.wire.messages import REPLY, RESULT, SYSTEM, TOOL_CALL, USER
+from tapeduck.wire.meaning import REPLY, RESULT, SYSTEM, TOOL_CALL, USER
 
 _PINNED = 2
 """A window may keep this many opening messages, and cut after them."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tapeduck.diagnose.checks.context import Context, Fault
 from tapeduck.diagnose.link.prompt import ASSISTANT, KEY_LENGTH, VOICE_NAMES
-from tapeduck.wire.messages import REPLY, RESULT, SYSTEM, TOOL_CALL, UNKNOWN, USER
+from tapeduck.wire.meaning import REPLY, RESULT, SYSTEM, TOOL_CALL, UNKNOWN, USER
 
 _PAIRED_RESULTS = ("message", "function_call_output", "custom_tool_call_output")
 
@@ -35,8 +35,8 @@ def tool_pairing(context: Context) -> Iterator[Fault]:
 def pairing_errors(context: Context) -> Iterator[tuple[int, bool]]:
     """The index of each unpaired message, and whether it is a result. Ids may be reused, so order counts."""
     prompt = context.prompt
-    is_chat = prompt.call.endpoint == "chat"
-    if not is_chat and (prompt.is_chained or prompt.has_references):
+    is_itemised = prompt.call.protocol.has_itemised_replies
+    if prompt.is_chained or prompt.has_references:
         yield from _unanswered_in_chain(context)
         return
     waiting: list[tuple[str, int]] = []
@@ -45,16 +45,11 @@ def pairing_errors(context: Context) -> Iterator[tuple[int, bool]]:
             continue
         voice = message.hash[0]
         if voice == RESULT:
-            # Old-style function results, and those of some gateways, have no id.
-            for slot, (wanted, _) in enumerate(waiting):
-                if wanted == message.answers or not (wanted and message.answers):
-                    del waiting[slot]
-                    break
-            else:
-                if message.kind in _PAIRED_RESULTS:
-                    yield at, True
+            strays = [answered for answered in message.result_ids if not _settle(waiting, answered)]
+            if strays and message.kind in _PAIRED_RESULTS:
+                yield at, True
             continue
-        if waiting and (voice == USER or (is_chat and prompt.keys[at - 1][0] != voice)):
+        if waiting and (voice == USER or (not is_itemised and prompt.keys[at - 1][0] != voice)):
             yield waiting[0][1], False
             waiting = []
         waiting += [(made, at) for made in message.tool_call_ids]
@@ -62,11 +57,22 @@ def pairing_errors(context: Context) -> Iterator[tuple[int, bool]]:
         yield waiting[0][1], False
 
 
+def _settle(waiting: list[tuple[str, int]], answered: str | None) -> bool:
+    """Takes the call that a result answers off the list. Old-style function results have no id."""
+    for slot, (wanted, _) in enumerate(waiting):
+        if wanted == answered or not (wanted and answered):
+            del waiting[slot]
+            return True
+    return False
+
+
 def _unanswered_in_chain(context: Context) -> Iterator[tuple[int, bool]]:
     """The provider holds the calls, so only their number is known."""
     prompt, parent = context.prompt, context.link.parent
     if parent is None or not prompt.keys or parent.is_vague or prompt.has_references:
         return
+    if not prompt.call.protocol.has_itemised_replies:
+        return  # one message holds all of a reply's calls
     made = sum(key[0] == TOOL_CALL for key in (*parent.reply, *prompt.keys))
     results = [
         at for at, m in enumerate(prompt.messages) if m.hash[0] == RESULT and m.kind in _PAIRED_RESULTS

@@ -16,7 +16,7 @@ _CACHE_MS = 60 * 60 * 1000
 
 def window_pressure(context: Context) -> Iterator[Fault]:
     prompt, call, window = context.prompt, context.prompt.call, context.window
-    reserve = prompt.options.reply_limit or prompt.window.reserve_tokens or 0
+    reserve = prompt.options.max_tokens or prompt.window.reserve_tokens or 0
     tokens = call.input_tokens or prompt.estimate
     advice = "Trim or summarise the history sooner."
     if call.status in (400, 413, 422) and _TOO_LONG.search(call.error or ""):

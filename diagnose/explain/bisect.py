@@ -7,7 +7,7 @@ from typing import Literal
 
 from tapeduck.diagnose.explain.tree import Tree, Turn
 from tapeduck.store.errors import Inconclusive, UsageError
-from tapeduck.wire.messages import USER
+from tapeduck.wire.meaning import USER
 
 Verdict = Literal["found", "unstable", "never_right", "still_right"]
 
@@ -88,4 +88,4 @@ async def search(points: Sequence[Point], probe: Prober, repeats: int) -> Bisect
 
 
 def _is_answered(turn: Turn) -> bool:
-    return bool(turn.call.reply_text) and not turn.call.tool_calls
+    return bool(turn.call.reply_text) and not turn.call.own_tool_calls

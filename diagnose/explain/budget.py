@@ -56,7 +56,7 @@ def token_budget(call: Call, window: int | None) -> TokenBudget:
         tools=tools,
         images=images,
         history=total - system - tools - images,
-        reserve=prompt.options.reply_limit or prompt.window.reserve_tokens,
+        reserve=prompt.options.max_tokens or prompt.window.reserve_tokens,
         window=window,
         is_counted=bool(call.input_tokens),
     )

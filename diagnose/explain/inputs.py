@@ -7,7 +7,8 @@ from typing import Any, Literal
 from tapeduck.diagnose.explain.tree import message_text
 from tapeduck.diagnose.link.align import shared_blocks
 from tapeduck.store.records import Call
-from tapeduck.wire.jsontext import as_object, as_objects, as_text, canonical, loads
+from tapeduck.wire.jsontext import as_object, canonical, loads
+from tapeduck.wire.stored import restore
 
 _PLAIN_FIELDS = ("endpoint", "upstream", "model", "code_version", "conversation_id", "user_id", "purpose")
 _JSON_FIELDS = ("params", "window_config", "assembly", "state", "tags")
@@ -55,9 +56,8 @@ def diff_inputs(first: Call, second: Call) -> InputDiff:
 
 def tools_by_name(call: Call) -> dict[str, Any]:
     """Empty where the text was not kept. A hosted tool goes by its type."""
-    listed = as_objects(loads(call.tools.raw)) if call.tools and call.tools.raw else []
-    tools = [as_object(tool.get("function")) or tool for tool in listed]
-    return {as_text(tool.get("name") or tool.get("type")) or "?": tool for tool in tools}
+    tools = call.protocol.read_tools(loads(call.tools.raw)) if call.tools and call.tools.raw else ()
+    return {tool.name or tool.kind: as_object(tool.raw.get("function")) or tool.raw for tool in tools}
 
 
 def _differing(first: Any, second: Any) -> list[tuple[Any, Any]]:
@@ -92,7 +92,10 @@ def _pairs(first: Call, second: Call) -> Iterator[Pair]:
         left, right = (None if at is None else call.messages[at] for call, at in ((first, a), (second, b)))
         either = right or left
         assert either
-        texts = [message_text(message) if message else None for message in (left, right)]
+        texts = [
+            message_text(restore(call.protocol, message)) if message else None
+            for call, message in ((first, left), (second, right))
+        ]
         return Pair(
             change, either.role, a, b, texts[0], texts[1], a is None and either.hash in first.reply_hashes
         )

@@ -3,6 +3,8 @@
 from datetime import timedelta
 from typing import Literal
 
+from msgspec.structs import replace
+
 from tapeduck.diagnose.explain.tree import Tree, build_tree
 from tapeduck.diagnose.explain.why import Trace, trace_fact
 from tapeduck.diagnose.findings import Finding
@@ -20,7 +22,8 @@ _QUOTED_REPLIES = """
 
 def load_tree(archive: Archive, conversation_id: str) -> Tree:
     """With the findings that the archive holds. The id must be whole."""
-    calls = archive.calls(Selection(conversation=conversation_id), bodies=False)
+    whole = archive.calls(Selection(conversation=conversation_id))
+    calls = (replace(call, request=None) for call in whole)  # each request repeats the history
     return build_tree(calls, load_findings(archive, "conversation_id", conversation_id))
 
 

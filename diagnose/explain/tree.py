@@ -7,25 +7,27 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal
+from typing import Literal, TypeVar
 
 from tapeduck.diagnose.findings import Finding
 from tapeduck.diagnose.link.align import shared_blocks
 from tapeduck.diagnose.link.node import Setup
 from tapeduck.diagnose.link.prompt import read_prompt, read_window
+from tapeduck.diagnose.link.references import ReplyItem, reply_items, resolved
 from tapeduck.diagnose.link.summaries import PROMPT_SIZES, has_gained_a_summary
-from tapeduck.store.records import Call, Message, ToolCall
-from tapeduck.wire.messages import (
+from tapeduck.store.records import Call
+from tapeduck.wire.meaning import (
     REPLY,
     SILENT,
     SYSTEM,
     TOOL_CALL,
     USER,
-    message_value,
-    tool_calls_of,
 )
+from tapeduck.wire.message import Message, Part, Reasoning, Text, ToolUse, as_plain_text
+from tapeduck.wire.stored import restore
 
 Relation = Literal["opening", "next", "retry", "regeneration", "branch", "side"]
+T = TypeVar("T")
 Cell = Literal["sent", "foreign", "reply", "dropped", "summarised"]
 
 
@@ -40,6 +42,8 @@ class Line:
     """The index in `Tree.turns` of the call that first sent it, or gave it as its reply."""
     is_foreign: bool = False
     """Whether it came in with a leak from another conversation."""
+    messages: tuple[Message, ...] = ()
+    """The message, after silent ones that came with it, such as reasoning. Empty if no text was kept."""
 
 
 @dataclass(frozen=True)
@@ -98,23 +102,52 @@ class Tree:
 
 
 def build_tree(calls: Iterable[Call], findings: Iterable[Finding] = ()) -> Tree:
-    """`calls` are those of one conversation, with their links. They need no bodies."""
+    """`calls` are one conversation's, with their links. Without its response, a reply is only its text."""
     builder = _Builder(findings)
     for call in sorted(calls, key=lambda call: (call.started_at, call.turn or 0)):
         builder.add(call)
     return Tree(builder.lines, builder.turns)
 
 
-def message_text(message: Message) -> str | None:
-    """What a message says, with its tool calls written out."""
-    if message.raw is None:
-        return None
-    calls = tool_calls_of(message_value(message) or {}) if message.tool_call_ids else []
-    return _written(message.text, calls) + (f" [{message.media} attached]" if message.media else "")
+def message_text(*messages: Message | None) -> str | None:
+    """What messages say, with their tool calls written out. Reasoning is left out: no later turn reads it."""
+    parts = (
+        p
+        for message in filter(None, messages)
+        for p in message.readable_parts
+        if not isinstance(p, Reasoning)
+    )
+    lines = (("→ " if isinstance(part, ToolUse) else "") + as_plain_text(part) for part in parts)
+    return "\n".join(filter(None, lines)) if any(messages) else None
 
 
-def _written(text: str | None, calls: Iterable[ToolCall]) -> str:
-    return "\n".join(filter(None, [text, *(f"→ {made.name}({made.arguments or ''})" for made in calls)]))
+def _with_silent(hashed: Sequence[tuple[str, T]]) -> list[list[T]]:
+    """Groups that each end with a spoken message. Silent ones at the very end are a group of their own."""
+    groups: list[list[T]] = [[]]
+    for digest, message in hashed:
+        groups[-1].append(message)
+        groups += [] if digest[0] == SILENT else [[]]
+    return [group for group in groups if group]
+
+
+def _reply_messages(call: Call) -> list[tuple[str, Message | None]]:
+    """The hash of each message of the reply's first choice, and the message if its text was kept."""
+    hashes = call.reply_hashes if call.protocol.has_itemised_replies else call.reply_hashes[:1]
+    if call.response is not None:
+        return list(zip(hashes, call.reply().messages, strict=False))
+    said = [Text(text)] if (text := call.reply_text or call.refusal) else []
+    uses = [ToolUse(made.id, made.name, made.arguments) for made in call.own_tool_calls]
+    found: list[tuple[str, Message | None]] = []
+    for digest in hashes:
+        parts: list[Part] = []
+        if not call.protocol.has_itemised_replies:
+            parts = [*said, *uses]
+        elif digest[0] == TOOL_CALL:
+            parts, uses = [*uses[:1]], uses[1:]
+        elif digest[0] == REPLY:
+            parts, said = [*said], []
+        found.append((digest, Message("assistant", tuple(parts)) if call.tier == "full" else None))
+    return found
 
 
 class _Builder:
@@ -126,11 +159,14 @@ class _Builder:
             self._findings[finding.call_id].append(finding)
         self._by_call: dict[str | None, int] = {}
         self._by_hash: dict[str, list[int]] = defaultdict(list)
+        self._items: dict[str, ReplyItem] = {}
         self._children: dict[int | None, list[Turn]] = defaultdict(list)
 
     def add(self, call: Call) -> None:
+        self._items |= {item.reference: item for item in reply_items(call)}
         parent = self._by_call.get(call.parent_call_id)
-        before = () if parent is None else self.turns[parent].sent + self.turns[parent].reply
+        held = () if parent is None else self.turns[parent].sent + self.turns[parent].reply
+        before = tuple(number for number in held if self.lines[number].hash[0] != SILENT)
         findings = tuple(self._findings[call.call_id])
         has_leak = any(finding.kind == "cross_conversation_leak" for finding in findings)
         sent = self._sent(call, parent, before, has_leak)
@@ -154,7 +190,10 @@ class _Builder:
     def _sent(
         self, call: Call, parent: int | None, before: tuple[int, ...], has_leak: bool
     ) -> tuple[int, ...]:
-        messages = [message for message in call.messages if message.hash[0] != SILENT]
+        groups = _with_silent(
+            [(message.hash, message) for message in resolved(call, self._items.get).messages]
+        )
+        messages = [group[-1] for group in groups if group[-1].hash[0] != SILENT]
         is_chained = parent is not None and read_prompt(call).is_chained
         old = [self.lines[n].hash for n in before]
         new = [message.hash for message in messages]
@@ -173,7 +212,8 @@ class _Builder:
             if number is None:
                 message = messages[at]
                 is_foreign = has_leak and not is_last and new[at][0] != SYSTEM
-                number = self._line(new[at], message.role, message_text(message), message.chars, is_foreign)
+                typed = tuple(filter(None, (restore(call.protocol, one) for one in groups[at])))
+                number = self._line(new[at], message.role, typed, message.chars, is_foreign)
             numbers[at] = number
             used.add(number)
         own = tuple(number for number in numbers if number is not None)
@@ -188,24 +228,20 @@ class _Builder:
         return own[:lead] + tuple(n for n in held if n not in own) + own[lead:]
 
     def _reply(self, call: Call) -> tuple[int, ...]:
-        hashes = [part for part in call.reply_hashes if part[0] != SILENT]
-        text, calls = call.reply_text or call.refusal, list(call.tool_calls)
         numbers = []
-        for part in hashes[:1] if call.endpoint == "chat" else hashes:
-            if call.endpoint == "chat":
-                written = _written(text, calls)
-            elif part[0] == TOOL_CALL:
-                written, calls = _written(None, calls[:1]), calls[1:]
-            else:
-                written, text = text or "", None
-            numbers.append(
-                self._line(part, "assistant", written if call.tier == "full" else None, len(written))
-            )
+        for group in _with_silent([(pair[0], pair) for pair in _reply_messages(call)]):
+            typed = tuple(message for _, message in group if message)
+            if group[-1][0][0] != SILENT or any(message.parts for message in typed):
+                numbers.append(self._line(group[-1][0], "assistant", typed, len(message_text(*typed) or "")))
         return tuple(numbers)
 
-    def _line(self, digest: str, role: str, text: str | None, chars: int, is_foreign: bool = False) -> int:
+    def _line(
+        self, digest: str, role: str, messages: tuple[Message, ...], chars: int, is_foreign: bool = False
+    ) -> int:
         self._by_hash[digest].append(len(self.lines))
-        self.lines.append(Line(digest, role, text, chars, len(self.turns), is_foreign))
+        self.lines.append(
+            Line(digest, role, message_text(*messages), chars, len(self.turns), is_foreign, messages)
+        )
         return len(self.lines) - 1
 
     def _relation(self, call: Call, parent: int | None, sent: tuple[int, ...]) -> Relation:
@@ -257,4 +293,4 @@ class _Builder:
 
 def _has_instructions(call: Call) -> bool:
     first = call.messages[0] if call.messages else None
-    return first is not None and first.hash[0] == SYSTEM and (first.raw or b'"').startswith(b'"')
+    return first is not None and first.hash[0] == SYSTEM and (first.raw is None or first.stands_apart)

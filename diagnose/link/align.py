@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tapeduck.diagnose.link.node import STRAY, Node
 from tapeduck.diagnose.link.prompt import ASSISTANT, Keys, Prompt
-from tapeduck.wire.messages import RESULT, USER
+from tapeduck.wire.meaning import RESULT, USER
 
 Block = tuple[int, int, int]
 """A stretch that two lists share: where it starts in each, and its length."""

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from tapeduck.diagnose.link.align import Change, Gap
 from tapeduck.diagnose.link.node import STRAY, Node
 from tapeduck.diagnose.link.prompt import ASSISTANT, Prompt, heft
-from tapeduck.store.records import Message
-from tapeduck.wire.messages import REPLY, USER
+from tapeduck.wire.meaning import REPLY, USER
+from tapeduck.wire.stored import StoredMessage
 
 ENOUGH = 0.5
 """To link the two."""
@@ -41,7 +41,7 @@ def weigh(node: Node, change: Change, prompt: Prompt, homes: Mapping[str, int], 
     return weight - (ENOUGH if has_child else 0)
 
 
-def _worth(message: Message, homes: int | None) -> float:
+def _worth(message: StoredMessage, homes: int | None) -> float:
     if homes is None:
         return 0.5
     chars = heft(message)

@@ -1,4 +1,4 @@
-"""Nodes, and the marks by which they are found again, in SQLite. It holds hashes and ids, but no text.
+"""Nodes, and the keys by which they are found again, in SQLite. It holds hashes and ids, but no text.
 
 A node is stored as what it adds to its parent, and whole now and then so that loading one stays short.
 Nothing is kept until `commit`.
@@ -16,8 +16,9 @@ from msgspec import Struct
 from tapeduck.diagnose.link import postings
 from tapeduck.diagnose.link.node import STRAY, Branch, Node
 from tapeduck.diagnose.link.prompt import KEY_LENGTH, Keys
+from tapeduck.diagnose.link.references import ReplyItem
 
-_FORMAT = 2
+_FORMAT = 3
 _WHOLE_EVERY = 16
 _CACHED_BYTES = 8 << 20
 _NODE_BYTES = 1000
@@ -51,6 +52,7 @@ class _Stored(Struct, array_like=True, gc=False):
     revision: float | None
     rival: int | None
     branch: Branch | None
+    items: tuple[ReplyItem, ...]
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -198,6 +200,7 @@ def _pack(node: Node, parent: Node | None) -> _Stored:
         node.revision,
         node.rival,
         None if parent and parent.branch == node.branch else node.branch,
+        node.items,
     )
 
 
@@ -231,6 +234,7 @@ def _unpack(number: int, parent_number: int | None, stored: _Stored, parent: Nod
         revision=stored.revision,
         rival=stored.rival,
         branch=branch,
+        items=stored.items,
     )
 
 

@@ -25,7 +25,7 @@ from tapeduck.diagnose.link.index_keys import (
 )
 from tapeduck.diagnose.link.node import STRAY, Node, Setup
 from tapeduck.diagnose.link.prompt import ASSISTANT, Prompt
-from tapeduck.wire.messages import RESULT, USER
+from tapeduck.wire.meaning import RESULT, USER
 
 _CANDIDATES = 6
 _LATE_PROBES, _EARLY_PROBES = 8, 3

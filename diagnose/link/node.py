@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from tapeduck.diagnose.link.prompt import KEY_LENGTH, Keys, Prompt
+from tapeduck.diagnose.link.references import ReplyItem
 from tapeduck.diagnose.link.summaries import is_varying
 
 STRAY = -1
@@ -29,7 +30,12 @@ class Setup(Struct, frozen=True, array_like=True, gc=False):
         call, options = prompt.call, prompt.options
         tools = call.tools.hash[:KEY_LENGTH] if call.tools else None
         return cls(
-            call.model, tools, prompt.system, prompt.system_chars, options.reply_limit, options.has_format
+            call.model,
+            tools,
+            prompt.system,
+            prompt.system_chars,
+            options.max_tokens,
+            bool(options.output_format),
         )
 
     def has_prompt_of(self, other: "Setup") -> bool:
@@ -116,6 +122,8 @@ class Node(Struct, frozen=True, kw_only=True, gc=False):
     rival: int | None
     """A turn on another branch that ran at the same time, and that the next request should hold."""
     branch: Branch
+    items: tuple[ReplyItem, ...] = ()
+    """Those of the reply that a later request may refer to."""
 
     @property
     def reply(self) -> Keys:

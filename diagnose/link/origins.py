@@ -13,7 +13,7 @@ from tapeduck.diagnose.link.index_keys import example_index_key, message_index_k
 from tapeduck.diagnose.link.linker import Link
 from tapeduck.diagnose.link.node import Node, Setup
 from tapeduck.diagnose.link.prompt import ASSISTANT, Keys, Prompt, heft
-from tapeduck.wire.messages import RESULT, USER
+from tapeduck.wire.meaning import RESULT, USER
 
 _SOURCES = 6
 MOST_LOOKUPS = 64

@@ -9,9 +9,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from tapeduck.store.records import Call, Message
+from tapeduck.store.records import Call
 from tapeduck.wire.jsontext import as_count, as_object, as_text, loads
-from tapeduck.wire.messages import (
+from tapeduck.wire.meaning import (
+    REFERENCE,
     REPLY,
     RESULT,
     SILENT,
@@ -21,6 +22,9 @@ from tapeduck.wire.messages import (
     USER,
     reply_hash,
 )
+from tapeduck.wire.protocol import WireProtocol
+from tapeduck.wire.request import Request
+from tapeduck.wire.stored import StoredMessage
 
 Keys = tuple[str, ...]
 
@@ -39,7 +43,6 @@ VOICE_NAMES = {
 
 _WIDE = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]")
 _SHORT_CHARS = 40
-_REPLY_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
 class Window(Struct, frozen=True, gc=False):
@@ -61,17 +64,9 @@ class Window(Struct, frozen=True, gc=False):
         return self.strategy in ("summary", "hybrid")
 
 
-class RequestOptions(Struct, frozen=True, gc=False):
-    """What matters here of a request's parameters."""
-
-    reply_limit: int | None
-    has_format: bool
-    has_conversation: bool
-
-
 class Prompt(Struct, frozen=True, kw_only=True, gc=False):
     call: Call
-    messages: list[Message]
+    messages: list[StoredMessage]
     """The history: all but the system messages and the silent ones."""
     keys: Keys
     closed: int
@@ -84,22 +79,20 @@ class Prompt(Struct, frozen=True, kw_only=True, gc=False):
     ended: int
     """Epoch milliseconds."""
     window: Window
-    options: RequestOptions
+    options: Request
+    """The request's parameters, without its messages and tools."""
     assembly: dict[str, Any]
 
     @property
     def is_chained(self) -> bool:
         """Whether the provider holds the history, so that the request has only what is new."""
-        call = self.call
-        return call.endpoint == "responses" and bool(
-            call.previous_response_id or self.options.has_conversation
-        )
+        return bool(self.call.previous_response_id or self.options.conversation)
 
     @property
     def has_references(self) -> bool:
-        """Whether some replies are sent back by id, which hides what they were."""
-        return self.call.endpoint == "responses" and any(
-            m.kind == "item_reference" for m in self.call.messages
+        """Whether it names, by their ids, replies that were not recorded."""
+        return self.call.protocol.has_itemised_replies and any(
+            m.kind == REFERENCE for m in self.call.messages
         )
 
     @property
@@ -116,11 +109,11 @@ class Prompt(Struct, frozen=True, kw_only=True, gc=False):
 
 
 def is_linkable(call: Call) -> bool:
-    return call.endpoint in ("chat", "responses") and bool(call.messages or call.previous_response_id)
+    return call.protocol.is_conversation and bool(call.messages or call.previous_response_id)
 
 
 def read_prompt(call: Call) -> Prompt:
-    messages: list[Message] = []
+    messages: list[StoredMessage] = []
     system: list[str] = []
     chars = system_chars = 0
     for message in call.messages:
@@ -143,7 +136,7 @@ def read_prompt(call: Call) -> Prompt:
         started=started,
         ended=started + int(call.duration_ms or 0),
         window=read_window(call.window_config),
-        options=read_options(call.params),
+        options=_read_options(call.protocol, call.params),
         assembly=json_object(call.assembly),
     )
 
@@ -151,20 +144,20 @@ def read_prompt(call: Call) -> Prompt:
 def reply_forms(call: Call) -> tuple[Keys, ...]:
     """The ways in which an app may send the reply back. The first is the reply as it came."""
     keys = tuple([part[:KEY_LENGTH] for part in call.reply_hashes if part[0] != SILENT])
-    forms: list[Keys] = [(key,) for key in keys] if call.endpoint == "chat" and keys else [keys]
-    if call.tool_calls and call.reply_text and call.reply_text.strip():
-        text = reply_hash(call.reply_text)[:KEY_LENGTH]
-        if call.endpoint == "chat":
-            calls = reply_hash(None, call.tool_calls)[:KEY_LENGTH]
-            forms += [(text, calls), (calls,)] if text[0] != SILENT else []
-        else:
+    is_itemised, calls = call.protocol.has_itemised_replies, call.own_tool_calls
+    forms: list[Keys] = [(key,) for key in keys] if keys and not is_itemised else [keys]
+    if calls and call.reply_text and call.reply_text.strip():
+        if is_itemised:
             forms.append(tuple(key for key in keys if key[0] == TOOL_CALL))
-    if call.endpoint == "chat" and len(call.tool_calls) > 1 and call.tier == "full":
-        forms.append(tuple(reply_hash(None, [made])[:KEY_LENGTH] for made in call.tool_calls))
+        elif (text := reply_hash(call.reply_text)[:KEY_LENGTH])[0] != SILENT:
+            bare = reply_hash(None, calls)[:KEY_LENGTH]
+            forms += [(text, bare), (bare,)]
+    if len(calls) > 1 and call.tier == "full" and not is_itemised:
+        forms.append(tuple(reply_hash(None, [made])[:KEY_LENGTH] for made in calls))
     return tuple(forms)
 
 
-def heft(message: Message) -> int:
+def heft(message: StoredMessage) -> int:
     """The length to judge a short message by. A Chinese, Japanese or Korean sign is worth 2.5 letters."""
     wide = len(_WIDE.findall(message.text or "", 0, _SHORT_CHARS))
     return message.chars + wide * 3 // 2
@@ -187,13 +180,8 @@ def read_window(column: str | None) -> Window:
 
 
 @lru_cache(maxsize=16)
-def read_options(column: str | None) -> RequestOptions:
-    fields = json_object(column)
-    return RequestOptions(
-        reply_limit=next(filter(None, (as_count(fields.get(name)) for name in _REPLY_LIMITS)), None),
-        has_format=bool(fields.get("response_format")),
-        has_conversation=bool(fields.get("conversation")),
-    )
+def _read_options(protocol: WireProtocol, column: str | None) -> Request:
+    return protocol.read_options(json_object(column))
 
 
 def _closed(keys: Keys) -> int:

@@ -7,12 +7,14 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from tapeduck.proxy.errors import ProxyError
-from tapeduck.proxy.playback.streams import as_stream
 from tapeduck.store.ingest.decoder import STILL_ENCODED, UNCLOSED
-from tapeduck.store.records import Call, Headers, header
+from tapeduck.store.records import Call
 from tapeduck.wire import sse
-from tapeduck.wire.jsontext import NotJSON, as_object, as_objects, dumps, loads
-from tapeduck.wire.reply import read_reply
+from tapeduck.wire.decoding import read_reply
+from tapeduck.wire.headers import Headers, header
+from tapeduck.wire.jsontext import Json, NotJSON, as_json_text, as_object, as_objects, dumps, loads, omit
+from tapeduck.wire.registry import CHAT
+from tapeduck.wire.reply import Reply
 
 Scripted = str | Mapping[str, Any] | Call
 """A reply's text, an assistant message, a whole response, or a recording."""
@@ -20,7 +22,7 @@ Scripted = str | Mapping[str, Any] | Call
 _FRAMING = ("content-length", "transfer-encoding", "connection", "content-encoding", "x-tapeduck-call-id")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _JSON, _EVENTS = "application/json", "text/event-stream"
-_STREAMABLE = ("chat", "responses", "completions")
+_RESPONSE_FIELDS = frozenset({"choices", "output", "data", "stop_reason"})
 
 
 @dataclass(frozen=True)
@@ -72,12 +74,23 @@ def recorded(recording: Call, sent: Call) -> PlayedResponse:
 
 
 def scripted(reply: Scripted, sent: Call, number: int) -> PlayedResponse:
+    """A message, or a recording of another protocol, is written in the protocol that the app called."""
+    protocol = sent.protocol if sent.protocol.is_decoded and sent.protocol.generates else CHAT
     if isinstance(reply, Call):
-        return recorded(reply, sent)
-    value = {"content": reply} if isinstance(reply, str) else dict(reply)
-    if not value.keys() & {"choices", "output", "data"}:
-        value = _response(value, sent, number)
-    return _reshaped(PlayedResponse(200, (("Content-Type", _JSON),), (dumps(value),)), sent)
+        if reply.protocol is protocol or not (
+            reply.protocol.is_conversation and sent.protocol.is_conversation
+        ):
+            return recorded(reply, sent)
+        messages = reply.reply().messages
+    else:
+        value = {"content": reply} if isinstance(reply, str) else dict(reply)
+        if not _RESPONSE_FIELDS.isdisjoint(value):
+            return _plain(value, sent)
+        reader = protocol if isinstance(value.get("content"), list) else CHAT
+        messages = (reader.read_message(_completed(value, number)),)
+    ending = "tool_calls" if any(message.own_tool_uses for message in messages) else "stop"
+    made = Reply(choices=(messages,), finish_reason=ending, id=f"scripted-{number}", model=sent.model)
+    return _plain(protocol.write_reply(made), sent)
 
 
 def refusal(error: ProxyError, headers: Headers = (("x-should-retry", "false"),)) -> PlayedResponse:
@@ -112,7 +125,7 @@ def _broke(call: Call) -> bool:
 
 
 def _wants_stream(call: Call) -> bool:
-    return _params(call).get("stream") is True
+    return call.protocol.wants_stream(call.path, _params(call))
 
 
 def _params(call: Call) -> dict[str, Any]:
@@ -120,21 +133,21 @@ def _params(call: Call) -> dict[str, Any]:
 
 
 def _reshaped(answer: PlayedResponse, sent: Call) -> PlayedResponse:
-    if sent.endpoint not in _STREAMABLE or answer.status != 200 or answer.streamed == _wants_stream(sent):
+    if (
+        not (sent.protocol.is_decoded and sent.protocol.generates)
+        or answer.status != 200
+        or answer.streamed == _wants_stream(sent)
+    ):
         return answer
     body = b"".join(answer.chunks)
     if answer.streamed:
-        chunks = [dumps(read_reply(sent.endpoint, body, 200, _EVENTS).value)]
+        chunks = [dumps(read_reply(sent.protocol, body, 200, _EVENTS).value)]
     else:
         try:
             value = as_object(loads(body))
         except NotJSON:
             return answer
-        with_usage = bool(as_object(_params(sent).get("stream_options")).get("include_usage"))
-        is_error = value.get("error") and sent.endpoint != "responses"
-        chunks = (
-            [sse.frame(dumps(value))] if is_error else as_stream(sent.endpoint, value, with_usage=with_usage)
-        )
+        chunks = sent.protocol.write_stream(value, _params(sent))
     others = [pair for pair in answer.headers if pair[0].lower() != "content-type"]
     last = max(answer.chunk_ms, default=0.0)
     return replace(
@@ -146,34 +159,21 @@ def _reshaped(answer: PlayedResponse, sent: Call) -> PlayedResponse:
     )
 
 
-def _response(message: dict[str, Any], sent: Call, number: int) -> dict[str, Any]:
-    """A whole response around an assistant message, for the API that was called."""
+def _plain(response: Json, sent: Call) -> PlayedResponse:
+    return _reshaped(PlayedResponse(200, (("Content-Type", _JSON),), (dumps(response),)), sent)
+
+
+def _completed(message: Json, number: int) -> Json:
+    """An assistant message whose tool calls may be written as just a name and arguments."""
     calls = [
-        _tool_call(call, f"call_{number}_{at}")
+        {"id": f"call_{number}_{at}", "type": "custom" if "custom" in call else "function"}
+        | (call if "custom" in call else _function_call(call))
         for at, call in enumerate(as_objects(message.get("tool_calls")))
     ]
-    head = {"id": f"scripted-{number}", "model": sent.model}
-    text = message.get("content")
-    if sent.endpoint == "responses":
-        part: dict[str, Any] = {"type": "output_text", "text": text, "annotations": []}
-        said = {"type": "message", "id": f"msg_{number}", "role": "assistant", "content": [part]}
-        items = [said] if text is not None else []
-        items += [
-            {"type": "function_call", "id": c["id"], "call_id": c["id"], **c["function"]} for c in calls
-        ]
-        output = [item | {"status": "completed"} for item in items]
-        return head | {"object": "response", "created_at": 0, "status": "completed", "output": output}
-    choice = {"index": 0, "finish_reason": "tool_calls" if calls else "stop"}
-    if sent.endpoint == "completions":
-        return head | {"object": "text_completion", "created": 0, "choices": [choice | {"text": text}]}
-    whole = {"role": "assistant", "content": None} | message | ({"tool_calls": calls} if calls else {})
-    return head | {"object": "chat.completion", "created": 0, "choices": [choice | {"message": whole}]}
+    return {"role": "assistant"} | message | ({"tool_calls": calls} if calls else {})
 
 
-def _tool_call(call: dict[str, Any], call_id: str) -> dict[str, Any]:
-    """From OpenAI's form, or from just a name and arguments."""
+def _function_call(call: Json) -> Json:
     function = call.get("function", call)
-    arguments = function.get("arguments", {})
-    text = arguments if isinstance(arguments, str) else dumps(arguments).decode()
-    made = {"name": function.get("name"), "arguments": text}
-    return {"id": call.get("id", call_id), "type": "function", "function": made}
+    made = {"name": function.get("name"), "arguments": as_json_text(function.get("arguments", {}))}
+    return omit(call, "name", "arguments") | {"function": made}

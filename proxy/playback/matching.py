@@ -1,28 +1,27 @@
 """When two requests mean the same, and where they differ if they do not.
 
-Only spelling is overlooked: key order, spacing, 1.0 for 1, a null field, text as one part, and
-whether a stream was asked for. Anything that could change a model's answer counts.
+Only spelling is overlooked: key order, spacing, 1.0 for 1, a null field, text as one part, a
+cache mark that moved, and whether a stream was asked for. Anything that could change a model's answer counts.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from difflib import SequenceMatcher
 from hashlib import blake2b
-from itertools import zip_longest
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
-from tapeduck.proxy.playback.paths import Path, parse_path, without
 from tapeduck.store.errors import UsageError
-from tapeduck.store.records import Call, header
+from tapeduck.store.records import Call
+from tapeduck.wire.differences import JsonDifference, json_differences
 from tapeduck.wire.endpoints import route
-from tapeduck.wire.jsontext import NotJSON, as_object, as_objects, canonical, loads
-from tapeduck.wire.messages import TEXT_PARTS
-
-ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "ABSENT"})()
+from tapeduck.wire.headers import header
+from tapeduck.wire.jsontext import Json, NotJSON, as_object, as_objects, canonical, loads, omit, present
+from tapeduck.wire.paths import NotAPath, parse_path, without
+from tapeduck.wire.protocol import WireProtocol
 
 _DELIVERY = ("stream", "stream_options")
+_TEXT_PARTS = ("text", "input_text", "output_text")
 _MASKED = "\N{FULL BLOCK}"
 _BOUNDARY = re.compile(r'boundary="?([^";\s]+)')
 
@@ -38,15 +37,12 @@ class Meaning(NamedTuple):
         return blake2b(canonical(list(self)), digest_size=16).digest()
 
 
-class Difference(NamedTuple):
-    path: Path
-    recorded: Any
-    sent: Any
-
-
 class Matcher:
     def __init__(self, ignore: Iterable[str] = (), mask: Iterable[str] = ()) -> None:
-        self._ignored = [parse_path(path) for path in ignore]
+        try:
+            self._ignored = [parse_path(path) for path in ignore]
+        except NotAPath as error:
+            raise UsageError(str(error)) from None
         self._masks = [_compile(pattern) for pattern in mask]
 
     def meaning(self, call: Call) -> Meaning:
@@ -64,11 +60,8 @@ class Matcher:
             if boundary := _BOUNDARY.search(header(call.request_headers, "content-type") or ""):
                 raw = raw.replace(boundary[1].encode(), b"boundary")  # a client picks it at random
             return self._masked(raw.decode("latin-1"))
-        if isinstance(body, dict) and call.endpoint != "other":
-            body = {name: value for name, value in _present(body).items() if name not in _DELIVERY}
-            for name in ("messages", "input"):
-                if isinstance(body.get(name), list):
-                    body[name] = [_message(item) if isinstance(item, dict) else item for item in body[name]]
+        if isinstance(body, dict) and call.protocol.is_decoded:
+            body = _one_spelling(call.protocol, body)
         for path in self._ignored:
             body = without(body, path)
         # An app that leaves out `metadata` means the same as one that fills it with ignored fields.
@@ -92,11 +85,11 @@ class Matcher:
         return text
 
 
-def differences(recorded: Meaning, sent: Meaning) -> list[Difference]:
+def differences(recorded: Meaning, sent: Meaning) -> list[JsonDifference]:
     return [
-        *_differ(("URL",), recorded.target, sent.target),
-        *_differ(("query",), recorded.query, sent.query),
-        *_differ((), recorded.body, sent.body),
+        *json_differences(recorded.target, sent.target, ("URL",)),
+        *json_differences(recorded.query, sent.query, ("query",)),
+        *json_differences(recorded.body, sent.body),
     ]
 
 
@@ -110,35 +103,28 @@ def _compile(pattern: str) -> re.Pattern[str]:
     return compiled
 
 
-def _present(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+def _one_spelling(protocol: WireProtocol, body: Json) -> Json:
+    mark = protocol.cache_mark or ""
 
+    def content(value: Any) -> Any:
+        if not isinstance(value, list):
+            return value
+        match parts := [fields(part) if isinstance(part, dict) else part for part in value]:
+            case [{"type": str(kind), "text": str(text), **rest}] if kind in _TEXT_PARTS and not rest:
+                return text
+        return parts
 
-def _message(item: dict[str, Any]) -> dict[str, Any]:
-    message = _present(item)
-    match message.get("content"):
-        case [{"type": str(kind), "text": str(text), **rest}] if kind in TEXT_PARTS and not rest:
-            message["content"] = text
-    for call in [
-        message,
-        *(as_object(made.get("function")) for made in as_objects(message.get("tool_calls"))),
-    ]:
-        if isinstance(call.get("arguments"), str):
-            with suppress(NotJSON):
-                call["arguments"] = loads(call["arguments"])
-    return message
+    def fields(item: Json) -> Json:
+        """Of a message, a part or a tool."""
+        item = omit(present(item), mark)
+        for call in [item, *(as_object(made.get("function")) for made in as_objects(item.get("tool_calls")))]:
+            if isinstance(call.get("arguments"), str):
+                with suppress(NotJSON):
+                    call["arguments"] = loads(call["arguments"])
+        return item | {"content": content(item["content"])} if "content" in item else item
 
-
-def _differ(path: Path, recorded: Any, sent: Any) -> Iterator[Difference]:
-    if isinstance(recorded, dict) and isinstance(sent, dict):
-        for key in recorded | sent:
-            yield from _differ((*path, key), recorded.get(key, ABSENT), sent.get(key, ABSENT))
-    elif isinstance(recorded, list) and isinstance(sent, list):
-        # Aligned first, so that one lost message is not reported as a change to all that follow it.
-        aligner = SequenceMatcher(None, [*map(canonical, recorded)], [*map(canonical, sent)], autojunk=False)
-        for kind, old_at, old_end, new_at, new_end in aligner.get_opcodes():
-            pairs = zip_longest(recorded[old_at:old_end], sent[new_at:new_end], fillvalue=ABSENT)
-            for offset, (old, new) in enumerate(() if kind == "equal" else pairs):
-                yield from _differ((*path, (old_at if new is ABSENT else new_at) + offset), old, new)
-    elif recorded is ABSENT or sent is ABSENT or canonical(recorded) != canonical(sent):
-        yield Difference(path, recorded, sent)
+    lists = (protocol.history_field, protocol.system_field, "tools" if mark else None)
+    return {
+        name: content(value) if name in lists else value
+        for name, value in omit(present(body), mark, *_DELIVERY).items()
+    }

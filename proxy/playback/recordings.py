@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 from rapidfuzz.distance import Indel, Prefix
 
-from tapeduck.proxy.playback.matching import ABSENT, Difference, Matcher, Meaning, differences
-from tapeduck.proxy.playback.paths import write_path
+from tapeduck.proxy.playback.matching import Matcher, Meaning, differences
 from tapeduck.store.ids import short_id
 from tapeduck.store.records import Call
+from tapeduck.wire.differences import ABSENT, JsonDifference
 from tapeduck.wire.endpoints import WEBSOCKET
 from tapeduck.wire.jsontext import as_json
+from tapeduck.wire.paths import write_path
 
 _COMPARED = 30
 _SHOWN = 6
@@ -35,7 +36,7 @@ class Miss:
     kind: Literal["never_recorded", "already_used"]
     call: Call
     closest: Recording | None
-    differences: tuple[Difference, ...] = ()
+    differences: tuple[JsonDifference, ...] = ()
     remark: str = ""
 
     def __str__(self) -> str:
@@ -110,11 +111,11 @@ class Recordings:
         remark = "The closest one is redacted: send its placeholders." if closest.call.redacted else ""
         return Miss("never_recorded", sent, closest, found[closest], remark)
 
-    def _compare(self, recording: Recording, sent: Meaning) -> tuple[Difference, ...]:
+    def _compare(self, recording: Recording, sent: Meaning) -> tuple[JsonDifference, ...]:
         return tuple(differences(self._matcher.meaning(recording.call), sent))
 
 
-def _distance(found: Iterable[Difference]) -> float:
+def _distance(found: Iterable[JsonDifference]) -> float:
     """Each difference counts for a half to one, by how unlike its values are. Another URL counts for all."""
     return sum(
         1e6 if path == ("URL",) else (1 + Indel.normalized_distance(*_excerpts(recorded, sent))) / 2

@@ -4,32 +4,30 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from tapeduck.replay.diff.structure import arguments, show_path
+from tapeduck.replay.diff.structure import arguments
 from tapeduck.replay.diff.words import quoted
-from tapeduck.wire.jsontext import NotJSON, as_object, as_objects, dumps, loads
-from tapeduck.wire.messages import strip_thinking
+from tapeduck.wire.jsontext import NotJSON, dumps, loads
+from tapeduck.wire.message import strip_thinking
+from tapeduck.wire.paths import write_path
 from tapeduck.wire.reply import Reply
+from tapeduck.wire.request import Request
 
 
-def misfits(reply: Reply, request: dict[str, Any]) -> dict[str, str]:
+def misfits(reply: Reply, request: Request) -> dict[str, str]:
     """What does not fit (`the reply`, or a tool's arguments), and why."""
     return dict(_misfits(reply, request))
 
 
-def _misfits(reply: Reply, request: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    form = as_object(request.get("response_format") or as_object(request.get("text")).get("format"))
-    if reply.text and not reply.tool_calls and form.get("type") in ("json_schema", "json_object"):
+def _misfits(reply: Reply, request: Request) -> Iterator[tuple[str, str]]:
+    if reply.final_text and not reply.tool_calls and request.output_format:
         try:
-            fault = _fault(
-                loads(strip_thinking(reply.text)), as_object(form.get("json_schema") or form).get("schema")
-            )
+            fault = _fault(loads(strip_thinking(reply.final_text)), request.output_format.schema)
         except NotJSON:
             fault = "it is not JSON"
         if fault:
             yield "the reply", fault
-    tools = [as_object(tool.get("function")) or tool for tool in as_objects(request.get("tools"))]
     for call in reply.tool_calls:
-        schema = next((tool.get("parameters") for tool in tools if tool.get("name") == call.name), None)
+        schema = next((tool.schema for tool in request.tools if tool.name == call.name), None)
         if fault := _fault(arguments(call), schema):
             yield f"the call to {call.name}", fault
 
@@ -45,7 +43,7 @@ def _fault(value: Any, schema: Any) -> str | None:
         return None
     if error is None:
         return None
-    place = show_path(tuple(error.absolute_path))
+    place = write_path(tuple(error.absolute_path))
     return f"{place}{': ' * bool(place)}{quoted(error.message, 120)}"
 
 

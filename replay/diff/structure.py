@@ -2,20 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import Any
 
 from rapidfuzz.distance import Prefix
 
 from tapeduck.replay.diff.words import quoted
-from tapeduck.store.records import ToolCall
+from tapeduck.wire.differences import ABSENT, json_differences
 from tapeduck.wire.jsontext import NotJSON, loads, to_column
+from tapeduck.wire.message import ToolCall
+from tapeduck.wire.paths import IGNORED, Path, parse_path, without, write_path
 
-Path = tuple[str | int, ...]
-
-_ABSENT = object()
 _FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
-_STEP = re.compile(r"[^.\[\]]+")
 _MOST_PAIRED = 30
 _LEAD = 15
 
@@ -43,11 +40,11 @@ def embedded_document(text: str) -> tuple[Any, str] | None:
 
 def value_changes(old: Any, new: Any, ignore: Sequence[str] = (), tool: str | None = None) -> list[str]:
     """An ignored path covers all below it, and may start with the tool's name."""
-    patterns = [_pattern(text) for text in ignore]
+    for path in map(parse_path, ignore):
+        old, new = (_without(value, path, tool) for value in (old, new))
+    found = json_differences(old, new)
     return [
-        _describe(path, was, now)
-        for path, was, now in _differences(old, new, ())
-        if not any(p.match(_key(path)) or (tool and p.match(_key((tool, *path)))) for p in patterns)
+        _describe(*one) for one in found if (one.old, one.new) not in ((IGNORED, ABSENT), (ABSENT, IGNORED))
     ]
 
 
@@ -56,8 +53,10 @@ def tool_call_changes(
 ) -> list[str]:
     """Ids and order do not matter: each call is paired with the closest one of its name."""
     reasons = []
-    for name in dict.fromkeys(call.name for call in (*old, *new)):
-        before, after = ([arguments(call) for call in calls if call.name == name] for calls in (old, new))
+    for name in dict.fromkeys(call.full_name for call in (*old, *new)):
+        before, after = (
+            [arguments(call) for call in calls if call.full_name == name] for calls in (old, new)
+        )
         if not (before and after):
             reasons.append(f"{name} {'no longer' if before else 'now'} called")
             continue
@@ -73,10 +72,6 @@ def arguments(call: ToolCall) -> Any:
         return loads((call.arguments or "").strip() or "{}")
     except NotJSON:
         return call.arguments
-
-
-def show_path(path: Path) -> str:
-    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
 
 
 def _paired_changes(
@@ -99,22 +94,10 @@ def _paired_changes(
             yield from changes
 
 
-def _differences(old: Any, new: Any, path: Path) -> Iterator[tuple[Path, Any, Any]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            yield from _differences(old.get(key, _ABSENT), new.get(key, _ABSENT), (*path, key))
-    elif isinstance(old, list) and isinstance(new, list):
-        for index in range(max(len(old), len(new))):
-            was, now = (values[index] if index < len(values) else _ABSENT for values in (old, new))
-            yield from _differences(was, now, (*path, index))
-    elif isinstance(old, bool) != isinstance(new, bool) or (old != new and repr(old) != repr(new)):
-        yield path, old, new  # in Python, True is 1 and NaN is not NaN
-
-
 def _describe(path: Path, was: Any, now: Any) -> str:
-    name = quoted(show_path(path)) or "the value"
-    if was is _ABSENT or now is _ABSENT:
-        return f"{name} {_show(now)} added" if was is _ABSENT else f"{name} {_show(was)} removed"
+    name = quoted(write_path(path)) or "the value"
+    if was is ABSENT or now is ABSENT:
+        return f"{name} {_show(now)} added" if was is ABSENT else f"{name} {_show(was)} removed"
     if isinstance(was, str) and isinstance(now, str):
         # Long texts are quoted from near where they part, or both quotes would read the same.
         start = Prefix.similarity(was, now) - _LEAD
@@ -126,13 +109,6 @@ def _show(value: Any) -> str:
     return quoted(to_column(value))
 
 
-def _key(path: Path) -> str:
-    return "".join(f"{step}\0" for step in path)
-
-
-@lru_cache(maxsize=64)
-def _pattern(text: str) -> re.Pattern[str]:
-    """`*` is any one key or index, and `**` any number of them."""
-    wild = {"*": "[^\0]*\0", "**": "(?:[^\0]*\0)*"}
-    steps = _STEP.findall(re.sub(r"^\$(?=[.\[])", "", text).replace("[]", "[*]").replace("..", ".**."))
-    return re.compile("".join(wild.get(step) or re.escape(step) + "\0" for step in steps) or "(?!)")
+def _without(value: Any, path: Path, tool: str | None) -> Any:
+    value = without(value, path)
+    return value if tool is None else without({tool: value}, path).get(tool)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from tapeduck.replay.diff.facts import fact_changes
 from tapeduck.replay.diff.schemas import misfits
@@ -18,10 +18,10 @@ from tapeduck.replay.diff.structure import (
 from tapeduck.replay.diff.swaps import swap_changes
 from tapeduck.replay.diff.vectors import lowest_cosine
 from tapeduck.replay.diff.words import similarity
-from tapeduck.store.records import ToolCall
-from tapeduck.wire.jsontext import canonical
-from tapeduck.wire.messages import strip_thinking
+from tapeduck.wire.jsontext import canonical, omit
+from tapeduck.wire.message import ToolCall, strip_thinking
 from tapeduck.wire.reply import Reply
+from tapeduck.wire.request import Request
 
 Verdict = Literal["same", "reworded", "changed", "error", "skipped"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
@@ -41,19 +41,18 @@ class Comparison:
     similarity: float | None = None
 
 
-def compare(
-    old: Reply, new: Reply, request: dict[str, Any] | None = None, ignore: Sequence[str] = ()
-) -> Comparison:
+def compare(old: Reply, new: Reply, request: Request | None = None, ignore: Sequence[str] = ()) -> Comparison:
     """`request` is the one that `new` answers, whose schemas it should fit."""
-    before, after = spoken(old.text, old.refusal), spoken(new.text, new.refusal)
+    before, after = spoken(old.final_text, old.refusal), spoken(new.final_text, new.refusal)
     in_text = [] if before.split() == after.split() else _text_changes(before, after, ignore)
     reasons = [
         *tool_call_changes(old.tool_calls, new.tool_calls, ignore),
-        *_schema_changes(old, new, request or {}),
+        *_other_changes(old, new),
+        *_schema_changes(old, new, request or Request()),
         *_refusal_changes(old, new),
         *_finish_changes(old.finish_reason, new.finish_reason),
     ]
-    if not (reasons or in_text) and _is_same(before, after):
+    if not (reasons or in_text) and _is_same(before, after) and _asides(old) == _asides(new):
         return Comparison("same", (), 1.0)
     # Where a tool is called, the call is the answer, and a remark beside it may come or go.
     is_remark = bool(old.tool_calls and new.tool_calls) and not (before and after)
@@ -85,7 +84,7 @@ def spoken(text: str | None, refusal: str | None = None) -> str:
 
 def transcript(text: str, calls: Sequence[ToolCall]) -> str:
     """A reply as one text, in which the order of parallel calls and of keys makes no difference."""
-    made = sorted(f"{call.name}({canonical(arguments(call)).decode()})" for call in calls)
+    made = sorted(f"{call.full_name}({canonical(arguments(call)).decode()})" for call in calls)
     return "\n".join(filter(None, [text, *made]))
 
 
@@ -122,14 +121,26 @@ def _prose_changes(before: str, after: str) -> list[str]:
     return [reason for rule in _PROSE_RULES for reason in rule(before, after)] or swap_changes(before, after)
 
 
-def _schema_changes(old: Reply, new: Reply, request: dict[str, Any]) -> list[str]:
+def _other_changes(old: Reply, new: Reply) -> list[str]:
+    """What no rule can read is compared as JSON, less the ids that differ every time."""
+    before, after = ([omit(part.raw, "id", "call_id") for part in reply.other_parts] for reply in (old, new))
+    return [f"an unread part: {change}" for change in value_changes(before, after)]
+
+
+def _asides(reply: Reply) -> tuple[str, list[str]]:
+    """Commentary, and what hosted tools gave. They are no answer, but if they differ nothing is `same`."""
+    commentary = "" if reply.text == reply.final_text else " ".join(spoken(reply.text).split())
+    return commentary, sorted(call.output or "" for call in reply.tool_calls)
+
+
+def _schema_changes(old: Reply, new: Reply, request: Request) -> list[str]:
     faults = misfits(new, request)
     known = misfits(old, request) if faults else {}
     return [f"{what} no longer fits its schema ({why})" for what, why in faults.items() if what not in known]
 
 
 def _refusal_changes(old: Reply, new: Reply) -> list[str]:
-    was, now = (bool(reply.refusal) or is_refusal(spoken(reply.text)) for reply in (old, new))
+    was, now = (bool(reply.refusal) or is_refusal(spoken(reply.final_text)) for reply in (old, new))
     return [] if was == now else ["now refuses" if now else "no longer refuses"]
 
 

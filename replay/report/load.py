@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tapeduck.replay.diff.verdict import VERDICTS, spoken
+from tapeduck.replay.diff.verdict import VERDICTS
 from tapeduck.replay.draft import Skip
 from tapeduck.replay.history import History
 from tapeduck.replay.report import queries
@@ -18,7 +18,7 @@ from tapeduck.replay.report.model import (
     ModelReport,
     Report,
     Side,
-    Usage,
+    Totals,
     overall,
 )
 from tapeduck.replay.run.run_log import Run, read_run
@@ -27,7 +27,10 @@ from tapeduck.replay.statistics import Cluster, ClusterCounts, Decision, decide,
 from tapeduck.store.archive import Archive
 from tapeduck.store.ids import short_id
 from tapeduck.store.pricing import Pricing
-from tapeduck.store.records import Call, ToolCall
+from tapeduck.store.records import Call
+from tapeduck.wire.decoding import read_reply
+from tapeduck.wire.meaning import USER
+from tapeduck.wire.registry import named
 
 Rows = list[tuple[Any, ...]]
 
@@ -52,7 +55,8 @@ def load_report(archive: Archive, run: Run, *, shown: int = 10, margin: float | 
         options=options,
         selected_calls=run.selected_calls,
         has_control=paired,
-        spent_usd=found.spent,
+        spent_usd=found.spent[0],
+        unpriced_requests=found.spent[1],
         gate=None if margin is None else Gate(margin, overall(_decisions(models, run))),
         models=models,
         notes=[*_notes(run, models, paired, *found.doubts), *_control_notes(models)],
@@ -79,11 +83,11 @@ class _Figures:
     remarks: dict[tuple[str, bool, str], dict[str, int]]
     cluster_counts: dict[str, dict[Cluster, int]]
     covered: dict[str, int]
-    summaries: dict[str, Usage]
-    estimates: dict[str, Usage | None]
+    summaries: dict[str, Totals]
+    estimates: dict[str, Totals | None]
     divergences: Rows
     doubts: tuple[Any, ...]
-    spent: float | None
+    spent: tuple[Any, ...]
 
     @classmethod
     def read(cls, rows: Callable[[str], Rows], run: Run, pricing: Pricing) -> "_Figures":
@@ -100,22 +104,22 @@ class _Figures:
             remarks=remarks,
             cluster_counts=cluster_counts,
             covered=dict(rows(queries.COVERED)),
-            summaries={model: Usage(*usage) for model, usage in summaries},
+            summaries={model: Totals(*usage) for model, usage in summaries},
             estimates={model: _estimate(pricing, *means) for model, *means in unwindowed},
             divergences=rows(queries.DIVERGENCES) if run.options.chain else [],
             doubts=rows(queries.DOUBTS)[0],
-            spent=rows(queries.SPENT)[0][0],
+            spent=rows(queries.SPENT)[0],
         )
 
 
 def _estimate(
     pricing: Pricing, model: str, upstream: str, sent: float | None, made: float | None, calls: int
-) -> Usage | None:
+) -> Totals | None:
     """The mean call is priced, since some prices rise with the length of one request."""
     if sent is None or made is None:
         return None
-    cost = pricing.cost(model, round(sent), round(made), upstream=upstream)
-    return Usage(calls, round(sent * calls), round(made * calls), cost and cost * calls, None, None)
+    cost = pricing.estimate(model, round(sent), round(made), upstream=upstream)
+    return Totals(calls, round(sent * calls), round(made * calls), cost and cost * calls, None, None)
 
 
 def _read_figures(archive: Archive, run: Run, paired: bool, shown: int) -> _Figures:
@@ -148,8 +152,8 @@ def _models(
             selected = run.selected_calls if run.options.models else sum(verdicts.values())
             decision = _decision(run, clusters, margin, paired, found.covered.get(model, 0), selected)
             decision = _unless_failing(decision, verdicts, margin)
-        as_recorded = Usage(*recorded)
-        is_known = is_control or None not in (as_recorded.input_tokens, as_recorded.cost_usd)
+        as_recorded = Totals(*recorded)
+        is_known = is_control or not (as_recorded.input_tokens is None or as_recorded.unpriced_calls)
         report = ModelReport(
             model=model,
             is_control=is_control,
@@ -157,7 +161,7 @@ def _models(
             changed_rate=rate,
             excess=interval(clusters, paired=paired, seed=run.options.seed),
             decision=decision,
-            replayed=Usage(*replayed),
+            replayed=Totals(*replayed),
             recorded=as_recorded,
             recorded_estimate=None if is_known else found.estimates.get(model),
             summaries=None if is_control else found.summaries.get(model),
@@ -251,11 +255,10 @@ def _control_notes(models: dict[str, ModelReport]) -> Iterator[str]:
 
 
 def _difference(history: History, call: Call, row: tuple[Any, ...]) -> Difference:
-    model, verdict, reasons, similarity, rating, text, tool_calls = row
+    model, verdict, reasons, similarity, rating, endpoint, status, response = row
     recorded = Side("", ())
     with suppress(Skip):  # its text may have been pruned since
-        reply = history.reply(call)
-        recorded = Side(spoken(reply.text, reply.refusal), reply.tool_calls)
+        recorded = Side.of(history.reply(call))
     return Difference(
         call_id=call.call_id,
         conversation_id=call.conversation_id,
@@ -265,7 +268,7 @@ def _difference(history: History, call: Call, row: tuple[Any, ...]) -> Differenc
         reasons=reasons,
         similarity=similarity,
         rating=rating,
-        question=next((message.text for message in reversed(call.messages) if message.role == "user"), None),
+        question=next((message.text for message in reversed(call.messages) if message.hash[0] == USER), None),
         recorded=recorded,
-        replayed=Side(spoken(text), tuple(ToolCall(**made) for made in tool_calls or ())),
+        replayed=Side.of(read_reply(named(endpoint or call.endpoint), response or b"", status)),
     )

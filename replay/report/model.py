@@ -4,18 +4,19 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from tapeduck.replay.diff.verdict import transcript
+from tapeduck.replay.diff.verdict import spoken, transcript
 from tapeduck.replay.diff.words import Span, word_diff
 from tapeduck.replay.options import Options
 from tapeduck.replay.statistics import Decision, Interval
-from tapeduck.store.records import ToolCall
+from tapeduck.wire.message import ToolCall, as_plain_text
+from tapeduck.wire.reply import Reply
 
 REPORT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Usage:
-    """A total is None unless every one of its calls reported it."""
+class Totals:
+    """A count of tokens is None unless every call reported it. The cost is that of the calls with a price."""
 
     calls: int
     input_tokens: int | None
@@ -23,6 +24,7 @@ class Usage:
     cost_usd: float | None
     median_ms: float | None
     p95_ms: float | None
+    unpriced_calls: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,12 @@ class ModelReport:
     excess: Interval | None
     """That rate above the control's. Without a control, the rate itself."""
     decision: Decision | None
-    replayed: Usage
+    replayed: Totals
     """Over the calls that were answered, as is `recorded`."""
-    recorded: Usage
-    recorded_estimate: Usage | None
+    recorded: Totals
+    recorded_estimate: Totals | None
     """With `--window`, stands in for tokens or cost that `recorded` lacks, at the candidate's price."""
-    summaries: Usage | None
+    summaries: Totals | None
     skipped: dict[str, int]
     errors: dict[str, int]
     adjustments: dict[str, int]
@@ -65,9 +67,16 @@ class ModelReport:
 class Side:
     text: str
     tool_calls: tuple[ToolCall, ...]
+    other_parts: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, reply: Reply) -> "Side":
+        return cls(
+            spoken(reply.text, reply.refusal), reply.tool_calls, tuple(map(as_plain_text, reply.other_parts))
+        )
 
     def __str__(self) -> str:
-        return transcript(self.text, self.tool_calls)
+        return "\n".join(filter(None, [transcript(self.text, self.tool_calls), *self.other_parts]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +115,9 @@ class Report:
     selected_calls: int
     has_control: bool
     spent_usd: float | None
-    """On all that was sent, summaries and ratings included. None if any price is unknown."""
+    """On all that was sent, summaries and ratings included. None if none of it has a price."""
+    unpriced_requests: int
+    """How many requests that sum leaves out."""
     gate: Gate | None
     models: dict[str, ModelReport]
     """By name. A control's ends in ` (control)`."""

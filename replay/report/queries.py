@@ -1,6 +1,7 @@
 """The SQL behind a report. It adds up in DuckDB, so a report's memory does not grow with the run."""
 
 from tapeduck.replay.run.plan import CLUSTER
+from tapeduck.wire.registry import CONVERSATIONAL
 
 RESULTS = f"""
     WITH own AS NOT MATERIALIZED (FROM replay_results WHERE run_id = $run),
@@ -29,10 +30,11 @@ def _usage(row: str, condition: str) -> str:
     only = f"FILTER ({condition})"
     totals = (
         f"CASE WHEN count({row}{name}) {only} = count(*) {only} THEN sum({row}{name}) {only} END"
-        for name in ("input_tokens", "output_tokens", "cost_usd")
+        for name in ("input_tokens", "output_tokens")
     )
+    cost, unpriced = f"sum({row}cost_usd) {only}", f"count(*) {only} - count({row}cost_usd) {only}"
     latencies = (f"quantile_cont({row}duration_ms, {share}) {only}" for share in (0.5, 0.95))
-    return f"row(count(*) {only}, {', '.join([*totals, *latencies])})"
+    return f"row(count(*) {only}, {', '.join([*totals, cost, *latencies, unpriced])})"
 
 
 TOTALS = f"""
@@ -47,10 +49,13 @@ SUMMARIES = f"""
 
 # A stream without `include_usage`, or an imported log, has no token counts. The request's size stands in,
 # unless the window left every message in: then the sizes differ only by parameters and JSON style.
-_SENT_MESSAGES = """coalesce(
-    json_array_length(decode(request), '$.messages'),
-    json_array_length(decode(request), '$.input') + (decode(request) ->> 'instructions' IS NOT NULL)::INTEGER
-)"""
+_SENT_MESSAGES = "coalesce({})".format(
+    ", ".join(
+        f"json_array_length(decode(request), '$.{protocol.history_field}') "
+        f"+ (decode(request) ->> '{protocol.system_field}' IS NOT NULL)::INTEGER"
+        for protocol in reversed(CONVERSATIONAL)
+    )
+)
 UNWINDOWED = f"""
     SELECT model, any_value(coalesce(response_model, model)), any_value(upstream),
         avg(CASE
@@ -62,7 +67,7 @@ UNWINDOWED = f"""
     FROM results WHERE answered AND NOT is_control GROUP BY model"""
 
 SPENT = """
-    SELECT CASE WHEN count(cost_usd) = count(*) THEN coalesce(sum(cost_usd), 0) END FROM store.all_result_rows
+    SELECT if(count(*) = 0, 0, sum(cost_usd)), count(*) - count(cost_usd) FROM store.all_result_rows
     WHERE run_id = $run AND NOT reused AND status < 300"""
 
 REMARKS = """
@@ -139,5 +144,6 @@ WORST = """
     LIMIT $shown OFFSET $skipped"""
 
 REPLIES = """
-    SELECT call_id, model, verdict, reasons, similarity, rating, reply_text, tool_calls FROM replay_results
+    SELECT call_id, model, verdict, reasons, similarity, rating, endpoint, status, response
+    FROM replay_results
     WHERE run_id = $run AND NOT is_control AND call_id IN (SELECT unnest($calls))"""

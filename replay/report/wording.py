@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tapeduck.replay.diff.verdict import VERDICTS
 from tapeduck.replay.options import Options
-from tapeduck.replay.report.model import Difference, ModelReport, Report, Usage
+from tapeduck.replay.report.model import Difference, ModelReport, Report, Totals
 from tapeduck.store.ids import short_id
 from tapeduck.wire.jsontext import as_json
 
@@ -16,12 +16,18 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def dollars(amount: float | None) -> str:
-    return UNKNOWN if amount is None else f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.4f}"
+def dollars(amount: float | None, unpriced: int = 0) -> str:
+    """`unpriced` is the number of calls that the amount leaves out."""
+    if amount is None:
+        return UNKNOWN
+    written = f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.4f}"
+    return f"{written} + {unpriced:,} with no price" if unpriced else written
 
 
 def headline(report: Report) -> str:
     spent = "" if report.spent_usd is None else f", {dollars(report.spent_usd)} spent"
+    if spent and report.unpriced_requests:
+        spent += f" (without {count(report.unpriced_requests, 'request')} with no price)"
     changes = ", ".join(changes_under_test(report.options))
     calls = count(report.selected_calls, "call")
     return f"Run {short_id(report.run_id)}: {calls}{spent}{changes and ', with ' + changes}"
@@ -123,10 +129,10 @@ def place(difference: Difference) -> str:
 
 def _savings(model: ModelReport, *, is_other_model: bool) -> str:
     def against_recorded(name: str) -> str:
-        before, after = getattr(model.recorded, name), getattr(model.replayed, name)
+        before, after = _whole(model.recorded, name), _whole(model.replayed, name)
         if is_estimate := before is None and model.recorded_estimate is not None:
             before = getattr(model.recorded_estimate, name)
-        extra = getattr(model.summaries, name) if model.summaries else 0
+        extra = _whole(model.summaries, name) if model.summaries else 0
         if not before or after is None or extra is None:
             return "an unknown share"
         return "an estimated " * is_estimate + f"{1 - (after + extra) / before:.1%}".replace("-", "−")
@@ -140,12 +146,18 @@ def _savings(model: ModelReport, *, is_other_model: bool) -> str:
     )
 
 
-def _usage_row(name: str, usage: Usage) -> list[str]:
+def _whole(totals: Totals, name: str) -> float | None:
+    """A share of a sum that leaves calls out would mislead."""
+    total: float | None = getattr(totals, name)
+    return None if name == "cost_usd" and totals.unpriced_calls else total
+
+
+def _usage_row(name: str, usage: Totals) -> list[str]:
     sent, made, median, slow = (
         UNKNOWN if value is None else f"{value:,.0f}"
         for value in (usage.input_tokens, usage.output_tokens, usage.median_ms, usage.p95_ms)
     )
-    return [name, f"{usage.calls:,}", sent, made, dollars(usage.cost_usd), median, slow]
+    return [name, f"{usage.calls:,}", sent, made, dollars(usage.cost_usd, usage.unpriced_calls), median, slow]
 
 
 def _percent(share: float | None) -> str:

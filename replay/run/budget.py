@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from tapeduck.replay.draft import LIMIT_FIELDS, Draft
+from tapeduck.replay.draft import Draft
 from tapeduck.replay.sending.answer import Answer, Halt
 from tapeduck.replay.sending.targets import Target
 from tapeduck.store.errors import UsageError
 from tapeduck.store.pricing import Pricing
-from tapeduck.wire.jsontext import as_count
+from tapeduck.wire.jsontext import as_count, as_text
+from tapeduck.wire.reply import Usage
 
 _FEWEST_BYTES_A_TOKEN = 2
 _LEAST_OUTPUT_ALLOWANCE = 256
@@ -20,14 +21,14 @@ class OverBudget(Halt):
 
 
 def output_limit(draft: Draft) -> int | None:
-    if draft.endpoint == "embeddings":
+    if not draft.protocol.generates:
         return 0
-    limit = next(filter(None, (as_count(draft.body.get(name)) for name in LIMIT_FIELDS)), None)
+    limit = draft.options.max_tokens
     return limit and limit * (as_count(draft.body.get("n")) or 1)
 
 
 def require_price(pricing: Pricing, target: Target) -> None:
-    if pricing.cost(target.model, 1, 0, upstream=target.url) is None:
+    if pricing.estimate(target.model, 1, 0, upstream=target.url) is None:
         raise UsageError(
             f"--max-cost needs the price of {target.model}, which is unknown. "
             f'Give it in the config: input and output under [models."{target.model}"].'
@@ -40,6 +41,8 @@ class Budget:
         self._held: list[float] = []
         self._settled = asyncio.Condition()
         self._longest_output: dict[str | None, int] = {}
+        self._surcharge: dict[str | None, float] = {}
+        """By model, the most that a reply has cost, as a multiple of the price of its plain tokens."""
         self._most_input_per_byte = 1 / _FEWEST_BYTES_A_TOKEN
 
     async def spend(
@@ -69,9 +72,16 @@ class Budget:
     def _settle(self, answer: Answer, size: int, target: Target, ceiling: float) -> None:
         was_refused = (answer.status or 0) >= 400
         self._spent += answer.cost_usd if answer.cost_usd is not None else 0 if was_refused else ceiling
-        if (made := answer.reply.output_tokens) is not None:
+        usage, model = answer.reply.usage, target.model
+        plain = self._pricing.estimate(
+            model, usage.input_tokens or 0, usage.output_tokens or 0, upstream=target.url
+        )
+        if not was_refused:
+            surcharge = answer.cost_usd / plain if answer.cost_usd and plain else 1.0
+            self._surcharge[model] = max(surcharge, self._surcharge.get(model, 1.0))
+        if (made := usage.output_tokens) is not None:
             self._longest_output[target.model] = max(made, self._longest_output.get(target.model, 0))
-        self._most_input_per_byte = max(self._most_input_per_byte, (answer.reply.input_tokens or 0) / size)
+        self._most_input_per_byte = max(self._most_input_per_byte, (usage.input_tokens or 0) / size)
 
     def _ceiling(self, draft: Draft, size: int, target: Target) -> float:
         """Without a limit in the request, nothing bounds a reply. Twice the longest so far stands in.
@@ -80,10 +90,17 @@ class Budget:
         and a surprise can overshoot it once, not once for each request in flight.
         """
         require_price(self._pricing, target)
-        if (output := output_limit(draft)) is None:
-            if target.model not in self._longest_output and self._held:
-                return float("inf")  # the first reply comes alone, to show how long they are
-            least = _LONG_REPLY_TOKENS if self._held else _LEAST_OUTPUT_ALLOWANCE
-            output = max(2 * self._longest_output.get(target.model, 0), least)
-        sent = round(size * self._most_input_per_byte)
-        return self._pricing.cost(target.model, sent, output, upstream=target.url) or 0.0
+        if target.model not in self._surcharge and self._held:
+            return float("inf")  # the first reply comes alone, to show what one really costs
+        longest = self._longest_output.get(target.model, 0)
+        if (limit := output_limit(draft)) is None:
+            output = max(2 * longest, _LONG_REPLY_TOKENS if self._held else _LEAST_OUTPUT_ALLOWANCE)
+        else:
+            output = max(limit, longest)  # some models reason beyond their limit
+        usage = Usage(
+            input_tokens=round(size * self._most_input_per_byte),
+            output_tokens=output,
+            service_tier=None if target.model in self._surcharge else as_text(draft.body.get("service_tier")),
+        )
+        listed = self._pricing.cost(usage, target.model, upstream=target.url).usd or 0.0
+        return listed * self._surcharge.get(target.model, 1.0)

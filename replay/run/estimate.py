@@ -14,7 +14,9 @@ from tapeduck.replay.run.trial import Trials
 from tapeduck.replay.sending.answer import Answer
 from tapeduck.replay.sending.sender import Sender
 from tapeduck.store.archive import Archive
-from tapeduck.wire.reply import Reply
+from tapeduck.wire.jsontext import as_text
+from tapeduck.wire.message import Message
+from tapeduck.wire.reply import Reply, Usage
 
 _SUMMARY_TOKENS = 250
 
@@ -28,7 +30,9 @@ class Estimate:
     """Summaries included, and identical ones counted once."""
     input_tokens: int = 0
     output_tokens: int = 0
-    cost_usd: float | None = 0.0
+    cost_usd: float | None = None
+    """Of the requests that have a price."""
+    unpriced_requests: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
 
 
@@ -63,10 +67,10 @@ class _Rehearsal:
         reply = recording.reply
         if request_for.purpose:
             filler = digest.ljust(min(len(body) // 4, _SUMMARY_TOKENS * BYTES_PER_TOKEN), "x")
-            reply = Reply(text=filler)
+            reply = Reply(choices=((Message.of("assistant", filler),),))
         if (key := hash(request_for.key(digest))) not in self._seen:
             self._seen.add(key)
-            self._count(request_for, *_tokens(draft, len(body), recording, reply))
+            self._count(request_for, _usage(draft, len(body), recording, reply))
         return Answer(
             upstream=request_for.target.url,
             endpoint=draft.endpoint,
@@ -79,21 +83,29 @@ class _Rehearsal:
             cost_usd=None,
         )
 
-    def _count(self, request_for: RequestFor, sent: int, made: int) -> None:
-        total = self.totals[request_for.model, request_for.is_control]
-        cost = self._pricing.cost(request_for.target.model, sent, made, upstream=request_for.target.url)
+    def _count(self, request_for: RequestFor, usage: Usage) -> None:
+        total, target = self.totals[request_for.model, request_for.is_control], request_for.target
         total.requests += 1
-        total.input_tokens += sent
-        total.output_tokens += made
-        total.cost_usd = None if cost is None or total.cost_usd is None else total.cost_usd + cost
+        total.input_tokens += usage.input_tokens or 0
+        total.output_tokens += usage.output_tokens or 0
+        if (cost := self._pricing.cost(usage, target.model, upstream=target.url).usd) is None:
+            total.unpriced_requests += 1
+        else:
+            total.cost_usd = (total.cost_usd or 0.0) + cost
 
 
-def _tokens(draft: Draft, size: int, recording: RecordedCall, reply: Reply) -> tuple[int, int]:
+def _usage(draft: Draft, size: int, recording: RecordedCall, reply: Reply) -> Usage:
     """The recorded counts, scaled to the new request, or else a guess from sizes."""
-    sent = size / BYTES_PER_TOKEN
-    if reply.input_tokens is not None:
+    recorded, sent = reply.usage, size / BYTES_PER_TOKEN
+    if recorded.input_tokens is not None:
         growth = size / len(recording.draft.encoded)
-        sent = reply.input_tokens * (1 if abs(size - size / growth) < 64 else growth)
+        sent = recorded.input_tokens * (1 if abs(size - size / growth) < 64 else growth)
     written = len(reply.text or "") + sum(len(call.arguments or "") for call in reply.tool_calls)
-    made = written // BYTES_PER_TOKEN if reply.output_tokens is None else reply.output_tokens
-    return round(sent), min(made, output_limit(draft) or made)
+    made = written // BYTES_PER_TOKEN if recorded.output_tokens is None else recorded.output_tokens
+    return Usage(
+        input_tokens=round(sent),
+        output_tokens=min(made, output_limit(draft) or made),
+        input_audio_tokens=recorded.input_audio_tokens,
+        output_audio_tokens=recorded.output_audio_tokens,
+        service_tier=as_text(draft.body.get("service_tier")),
+    )

@@ -11,6 +11,7 @@ from tapeduck.replay.options import Options
 from tapeduck.replay.run.plan import Entry, Plan
 from tapeduck.store.archive import Archive
 from tapeduck.store.records import Call
+from tapeduck.wire.protocol import WireProtocol
 from tapeduck.wire.reply import Reply
 
 
@@ -73,16 +74,19 @@ def _widened(
     everyone = [*unit, *(Job(call, _recording(history, call), ()) for call in earlier)]
     lineages: dict[str | None, Lineage | None] = {None: None}
     wholes: dict[str, RecordedCall] = {}
+    protocols: dict[str | None, WireProtocol] = {job.call.call_id: job.call.protocol for job in everyone}
     for job in sorted(everyone, key=lambda job: (job.call.started_at, job.call.turn or 0, job.call.call_id)):
         call, recording = job.call, job.recording
         parent = lineages.get(call.parent_call_id)
         if isinstance(recording, Skip) or not recording.draft.has_items or call.purpose:
             lineages[call.call_id] = parent
             continue
-        lineage = whole_history(recording.draft.items, parent)
-        replied = recording.reply.items if call.endpoint == "responses" else recording.reply.items[:1]
+        if protocols.get(call.parent_call_id) is not call.protocol:
+            parent = None  # its messages are in another protocol's words
+        lineage = whole_history(recording.draft.messages, parent)
+        replied = [call.protocol.read_message(call.protocol.as_history(m)) for m in recording.reply.messages]
         lineages[call.call_id] = lineage.followed_by(replied)
-        whole = recording.draft.with_items(lineage.instructions + lineage.turns)
+        whole = recording.draft.with_messages(lineage.instructions + lineage.turns)
         if lineage.restored:
             whole = whole.noting("messages that the app had dropped were restored from earlier calls")
         elif call.parent_call_id and parent is None:

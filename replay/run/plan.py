@@ -10,15 +10,16 @@ from tapeduck.replay.options import Options
 from tapeduck.store.archive import Archive, sql_errors
 from tapeduck.store.records import Call
 from tapeduck.store.selection import Selection
+from tapeduck.wire.registry import sql_names
 
 CLUSTER = "coalesce(conversation_id, call_id)"
 """A call with no conversation stands alone."""
 
 _COLUMNS = f"""call_id, started_at, {CLUSTER} AS cluster, coalesce(request_bytes + response_bytes, 0) AS size,
     model, upstream, source, endpoint, tier, outcome, path"""
-_ROUTES = """
-    SELECT model, upstream, source, endpoint, min(path) FROM ({sql})
-    WHERE endpoint != 'other' AND tier = 'full' AND outcome = 'ok'
+_ROUTES = f"""
+    SELECT model, upstream, source, endpoint, min(path) FROM ({{sql}})
+    WHERE endpoint IN {sql_names("can_replay")} AND tier = 'full' AND outcome = 'ok'
     GROUP BY model, upstream, source, endpoint, regexp_extract(path, '^/u/[^/]+') ORDER BY ALL"""
 _PAGE_CALLS = 500
 _PAGE_BYTES = 8 << 20

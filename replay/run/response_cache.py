@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tapeduck.store.records import Endpoint
+from tapeduck.wire.protocol import Endpoint
 
 
 class CachedResponse(NamedTuple):

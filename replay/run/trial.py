@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tapeduck.replay import prompts, window
 from tapeduck.replay.chain import Chain
 from tapeduck.replay.diff.verdict import Comparison, compare, compare_embeddings, spoken
-from tapeduck.replay.draft import BYTES_PER_TOKEN, Draft, Item, Skip, split_instructions
+from tapeduck.replay.draft import BYTES_PER_TOKEN, Draft, Skip, split_instructions
 from tapeduck.replay.edits import edit
 from tapeduck.replay.options import Arm, Options
 from tapeduck.replay.run.jobs import Job, RecordedCall
@@ -16,6 +16,7 @@ from tapeduck.replay.sending.answer import Answer, Halt
 from tapeduck.replay.sending.targets import Destinations
 from tapeduck.store.records import Call
 from tapeduck.wire.jsontext import dumps
+from tapeduck.wire.message import Message
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Trials:
             comparison = Comparison("error", (f"the summary failed: {error}",))
         if chain and asked.has_items and comparison.verdict != "skipped":
             chain.remember(asked, recording.reply, answer.reply if answer and not answer.error else None)
-        if answer and comparison.verdict in ("reworded", "changed") and call.endpoint != "embeddings":
+        if answer and comparison.verdict in ("reworded", "changed") and call.protocol.generates:
             rating = await self._rate(request_for, recording, answer)
         return TrialResult(call.call_id, label, arm.is_control, comparison, answer, rating)
 
@@ -80,21 +81,21 @@ class Trials:
         if answer.error is not None:
             status = f"HTTP {answer.status}: " if (answer.status or 0) >= 300 else ""
             return Comparison("error", (status + answer.error,))
-        if draft.endpoint == "embeddings":
+        if not draft.protocol.generates:
             return compare_embeddings(recording.reply, answer.reply)
-        return compare(recording.reply, answer.reply, draft.body, self._options.ignore)
+        return compare(recording.reply, answer.reply, draft.options, self._options.ignore)
 
     async def _windowed(self, request_for: RequestFor, draft: Draft, policy: window.Policy) -> Draft:
-        instructions, turns = split_instructions(draft.items)
-        fixed = [draft.body.get(name) for name in ("instructions", "tools")]
+        instructions, turns = split_instructions(draft.messages)
+        fixed = [draft.body.get(name) for name in (draft.protocol.system_field or "", "tools")]
         reserved = window.tokens(instructions) + sum(len(dumps(v)) for v in fixed if v) // BYTES_PER_TOKEN
         cut = window.cut(policy, turns, reserved)
         if cut.to_summarise:
             summary = await self._summary(request_for.aside("summary"), draft, cut.to_summarise)
             instructions = [*instructions, prompts.summary_message(summary)]
-        return draft.with_items(instructions + cut.kept)
+        return draft.with_messages(instructions + cut.kept)
 
-    async def _summary(self, request_for: RequestFor, draft: Draft, turns: list[list[Item]]) -> str:
+    async def _summary(self, request_for: RequestFor, draft: Draft, turns: list[list[Message]]) -> str:
         """Turn by turn, as an app would keep it. Later calls find the early steps in the response cache."""
         summary = ""
         for turn in turns:
@@ -121,5 +122,5 @@ class Trials:
 def _require_like_model(call: Call, request_for: RequestFor) -> None:
     """Vectors of two models lie in unrelated spaces. A provider's prefix makes no other model."""
     names = {(name or "").rpartition("/")[2] for name in (call.model, call.response_model)}
-    if call.endpoint == "embeddings" and (request_for.target.model or "").rpartition("/")[2] not in names:
+    if not call.protocol.generates and (request_for.target.model or "").rpartition("/")[2] not in names:
         raise Skip("embeddings can be compared only with those of the same model")

@@ -6,8 +6,10 @@ from tapeduck.replay.draft import Draft
 from tapeduck.replay.sending.targets import Target
 from tapeduck.store.errors import TapeduckError
 from tapeduck.store.pricing import Pricing
-from tapeduck.store.records import Endpoint
-from tapeduck.wire.reply import Reply, read_reply
+from tapeduck.wire.billing import billed_usage
+from tapeduck.wire.decoding import read_reply
+from tapeduck.wire.protocol import Endpoint
+from tapeduck.wire.reply import Reply
 
 
 class Halt(TapeduckError):
@@ -31,14 +33,16 @@ class Answer(Struct, kw_only=True):
 
 
 def read_answer(
-    draft: Draft, target: Target, request: bytes, status: int | None, response: bytes, pricing: Pricing
+    draft: Draft,
+    target: Target,
+    request: bytes,
+    status: int | None,
+    response: bytes,
+    pricing: Pricing,
+    cost_header: str | None = None,
 ) -> Answer:
-    reply = read_reply(draft.endpoint, response, status)
-    output_tokens = 0 if draft.endpoint == "embeddings" else reply.output_tokens
-    costs = (
-        pricing.cost(model, reply.input_tokens, output_tokens, reply.cached_tokens, upstream=target.url)
-        for model in (reply.model, target.model)
-    )
+    reply = read_reply(draft.protocol, response, status)
+    usage = billed_usage(draft.protocol, draft.body, reply, cost_header)
     return Answer(
         upstream=target.url,
         endpoint=draft.endpoint,
@@ -48,7 +52,7 @@ def read_answer(
         response=response,
         reply=reply,
         error=reply.error or _fault(reply, status),
-        cost_usd=next((cost for cost in costs if cost is not None), None),
+        cost_usd=pricing.cost(usage, reply.model, target.model, upstream=target.url).usd,
     )
 
 
@@ -57,6 +61,6 @@ def _fault(reply: Reply, status: int | None) -> str | None:
         return "a redirect, which replay does not follow"
     if reply.streamed and not (reply.closed or reply.finished):
         return "the stream ended before its final event"
-    if not (reply.items or reply.finish_reason or reply.value.get("data")):
+    if not (reply.choices or reply.finish_reason or reply.value.get("data")):
         return f"the response is {reply.problem}" if reply.problem else "the response holds no answer"
     return None

@@ -13,8 +13,8 @@ import openai
 from tapeduck.replay.sending.targets import Target
 from tapeduck.replay.settings import NetworkSettings
 from tapeduck.store.errors import UsageError
-from tapeduck.store.records import Endpoint
 from tapeduck.wire.credentials import MASK
+from tapeduck.wire.protocol import WireProtocol
 
 _CONNECT_SECONDS = 10.0
 _POOL_SECONDS = 4.0  # many servers drop an idle connection after 5
@@ -67,14 +67,14 @@ class Client:
             http_client=transport,
         )
 
-    async def post(self, target: Target, endpoint: Endpoint, body: bytes) -> Response:
+    async def post(self, target: Target, protocol: WireProtocol, body: bytes) -> Response:
         key, started = target.gateway.key, time.perf_counter()
         try:
             response = await self._sdk.post(
-                target.address(endpoint),
+                target.address(protocol),
                 cast_to=httpx2.Response,
                 content=body,
-                options={"headers": _headers(target)},
+                options={"headers": _headers(target, protocol)},
             )
         except openai.APIStatusError as error:
             response = error.response
@@ -98,12 +98,16 @@ class Client:
         await self._sdk.close()
 
 
-def _headers(target: Target) -> dict[str, str | openai.Omit]:
-    headers: dict[str, str | openai.Omit] = {**dict(target.headers), "Authorization": openai.omit}
-    if (key := target.gateway.key) and target.gateway.key_header.lower() == "authorization":
+def _headers(target: Target, protocol: WireProtocol) -> dict[str, str | openai.Omit]:
+    headers: dict[str, str | openai.Omit] = {
+        **dict(protocol.required_headers + target.headers),
+        "Authorization": openai.omit,
+    }
+    key, name = target.gateway.key, target.gateway.key_header or protocol.key_header
+    if key and name.lower() == "authorization":
         headers["Authorization"] = f"Bearer {key}"
     elif key:
-        headers[target.gateway.key_header] = key
+        headers[name] = key
     return headers
 
 

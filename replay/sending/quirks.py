@@ -7,23 +7,25 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
 
-from tapeduck.replay.draft import Draft, Item, omit
-from tapeduck.replay.sending.translate import to_chat
-from tapeduck.wire.jsontext import as_objects
+from tapeduck.replay.draft import Draft, Item
+from tapeduck.wire.jsontext import as_object, omit
+from tapeduck.wire.message import Part, ToolResult, ToolUse
 
 NOT_AT_TEMPERATURE = "temperature dropped: this model did not run at temperature"
 
 _REFUSES = re.compile(
     r"unsupported|not (?:be )?(?:support|allow|permit|accept|available|compatible)|n't support|unknown"
     r"|unrecogni[sz]ed|unexpected|extra[ _](?:inputs|forbidden)|only .{0,40}(?:support|allow)|deprecated"
-    r"|cannot (?:both )?be|instead|additional properties"
+    r"|cannot (?:both )?be|may only be|instead|additional properties"
 )
 _TUNING = {"temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty", "stop", "seed"}
 _TUNING |= {"logit_bias", "logprobs", "top_logprobs", "reasoning_effort", "parallel_tool_calls", "verbosity"}
 _LIMITS = ("max_tokens", "max_completion_tokens")
-_ESSENTIAL = {"model", "messages", "input", "prompt", "instructions", "tools", "tool_choice", "functions"}
-_ESSENTIAL |= {"function_call", "response_format", "text", "dimensions", "max_output_tokens", *_LIMITS}
+_NESTED_TUNING = {"verbosity", "effort", "summary"}
+_PLACEHOLDER_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 _REASONING = ("reasoning_content", "reasoning", "reasoning_details")
 
 
@@ -36,6 +38,10 @@ class Refusal:
 
     def names(self, word: str) -> bool:
         return re.search(rf"(?<![\w-]){re.escape(word.lower())}(?![\w-])", self.text) is not None
+
+    def is_about(self, field: str) -> bool:
+        """Ollama calls the reasoning effort its "think value"."""
+        return self.names(field) or (field.endswith("effort") and self.says(r"think value|support thinking"))
 
     def says(self, pattern: str | re.Pattern[str]) -> bool:
         return re.search(pattern, self.text) is not None
@@ -58,10 +64,13 @@ def fix_for(refusal: Refusal, draft: Draft, tried: Collection[Fix]) -> Fix | Non
     return next((fix for fix in offered if fix not in tried and fix.apply(draft) is not draft), None)
 
 
-def _no_responses_api(refusal: Refusal, draft: Draft) -> Iterator[Fix]:
-    no_route = refusal.status in (404, 405, 501) and not refusal.says(r"\b(file|item|image|vector store)\b")
-    if no_route or (refusal.says(r"/responses|responses (api|endpoint)") and refusal.says(_REFUSES)):
-        yield Fix("api", "translated from Responses to Chat Completions", to_chat)
+def lacks_protocol(refusal: Refusal, draft: Draft) -> bool:
+    """Whether the target has no such API, or not for this model."""
+    api = draft.protocol.path.strip("/")
+    if refusal.status in (404, 405, 501) and not refusal.says(r"\b(file|item|image|vector store)\b"):
+        return True
+    is_named = refusal.says(rf"/{api}|{api} (api|endpoint)")
+    return (is_named and refusal.says(_REFUSES)) or refusal.says("only supported in (/?v1/)?responses")
 
 
 def _token_limit(refusal: Refusal, draft: Draft) -> Iterator[Fix]:
@@ -72,7 +81,8 @@ def _token_limit(refusal: Refusal, draft: Draft) -> Iterator[Fix]:
 
 def _rename(old: str, new: str) -> Fix:
     def change(draft: Draft) -> Draft:
-        return draft.without(old).with_fields(**{new: draft.body[old]}) if old in draft.body else draft
+        is_known = old in draft.body and new in draft.protocol.limit_fields
+        return draft.without(old).with_fields(**{new: draft.body[old]}) if is_known else draft
 
     return Fix("limit", f"{old} renamed to {new}", change)
 
@@ -92,8 +102,6 @@ def _recast(old: str, new: str) -> Fix:
 
 
 def _reasoning_in_history(refusal: Refusal, draft: Draft) -> Iterator[Fix]:
-    if draft.endpoint != "chat":
-        return
     if refusal.names("reasoning_content") and refusal.says("missing|required|must be passed"):
         yield Fix("reasoning", "reasoning_content added to earlier replies", _each_item(_with_reasoning))
     elif any(map(refusal.names, _REASONING)) and refusal.says("message|reasoning_content|reasoning_details"):
@@ -109,32 +117,28 @@ def _with_reasoning(item: Item) -> Item:
 
 def _tool_call_ids(refusal: Refusal, draft: Draft) -> Iterator[Fix]:
     if refusal.says(r"tool[ _]?(call|use)s?\W{0,3}(\d+\W{1,2})?[ _]?ids?\b|\bcall_id"):
-        yield Fix("ids", "tool-call ids renumbered", lambda old: old.with_items(renumbered(old.items)))
+        yield Fix("ids", "tool-call ids renumbered", _renumbered)
 
 
-def renumbered(items: list[Item]) -> list[Item]:
+def _renumbered(draft: Draft) -> Draft:
     """Ids of 9 letters and digits, which every provider takes. A repeated id is paired by position."""
-    waiting: defaultdict[str, deque[str]] = defaultdict(deque)
-    count = 0
+    waiting: defaultdict[str | None, deque[str]] = defaultdict(deque)
+    numbers, protocol = count(1), draft.protocol
 
-    def issue(old: object) -> str:
-        nonlocal count
-        count += 1
-        waiting[str(old)].append(f"call{count:05d}")
-        return waiting[str(old)][-1]
+    def renumber(part: Part) -> Item:
+        if isinstance(part, ToolUse) and part.kind != "hosted":
+            waiting[part.id].append(f"call{next(numbers):05d}")
+            return part.raw | {protocol.use_id_field: waiting[part.id][-1]}
+        if isinstance(part, ToolResult) and waiting[part.id]:
+            return part.raw | {protocol.result_id_field: waiting[part.id].popleft()}
+        return part.raw
 
-    def renumber(item: Item) -> Item:
-        if calls := as_objects(item.get("tool_calls")):
-            waiting.clear()
-            return item | {"tool_calls": [call | {"id": issue(call.get("id"))} for call in calls]}
-        if "call_id" in item and str(item.get("type")).endswith("_call"):
-            return item | {"call_id": issue(item["call_id"])}
-        for name in ("tool_call_id", "call_id"):
-            if name in item and (open_ids := waiting[str(item[name])]):
-                return item | {name: open_ids.popleft()}
-        return item
-
-    return list(map(renumber, items))
+    items = []
+    for message in draft.messages:
+        if message.kind == "message" and message.own_tool_uses:
+            waiting.clear()  # an unanswered call of an earlier reply must not take a later result
+        items.append(message.edited(renumber) or {})
+    return draft.with_items(items)
 
 
 def _only_streams(refusal: Refusal, draft: Draft) -> Iterator[Fix]:
@@ -143,21 +147,47 @@ def _only_streams(refusal: Refusal, draft: Draft) -> Iterator[Fix]:
 
 
 def _streamed(draft: Draft) -> Draft:
-    usage = {"stream_options": {"include_usage": True}} if draft.endpoint == "chat" else {}
-    return draft.with_fields(stream=True, **usage)
+    return draft.with_fields(**draft.protocol.stream_fields)
+
+
+def _nested_tuning(refusal: Refusal, draft: Draft) -> Iterator[Fix]:
+    """Just that field goes, since the object around it may also hold the schema."""
+    for outer, value in draft.body.items():
+        for name in sorted(_NESTED_TUNING & as_object(value).keys()):
+            if refusal.is_about(name) and refusal.says(_REFUSES):
+                yield Fix(
+                    f"field {outer}.{name}", f"{outer}.{name} dropped", partial(_without_nested, outer, name)
+                )
+
+
+def _without_nested(outer: str, name: str, draft: Draft) -> Draft:
+    rest = omit(as_object(draft.body.get(outer)), name)
+    return draft.with_fields(**{outer: rest}) if rest else draft.without(outer)
+
+
+def _thought_signatures(refusal: Refusal, draft: Draft) -> Iterator[Fix]:
+    """Gemini 3 wants its own signature on each earlier tool call, and offers a placeholder for others."""
+
+    def signed(part: Part) -> Item:
+        is_unsigned = isinstance(part, ToolUse) and not part.raw.get("extra_content")
+        return part.raw | {"extra_content": _PLACEHOLDER_SIGNATURE} if is_unsigned else part.raw
+
+    if refusal.says("thought[ _]?signature"):
+        yield Fix("signatures", "placeholder thought signatures added to tool calls", _each_part(signed))
 
 
 def _refused_field(refusal: Refusal, draft: Draft) -> Iterator[Fix]:
     """A common word counts only in quotes or after a colon; a tuning parameter, wherever it stands."""
-    # Responses stores by default, so there `store: false` is what keeps replay off live state.
-    kept = _ESSENTIAL | {"store"} if draft.endpoint == "responses" else _ESSENTIAL
+    kept = {"model", "tools", "tool_choice", *draft.protocol.essential_fields, *draft.protocol.limit_fields}
     is_refusing = refusal.says(_REFUSES)
     for name in sorted(
         draft.body.keys() - kept, key=lambda name: (name != refusal.param, name == "temperature")
     ):
         is_param = name == (refusal.param or "").partition(".")[0]
         if name in _TUNING:
-            is_meant = is_param or (refusal.names(name) and (is_refusing or refusal.says("invalid|must be")))
+            is_meant = is_param or (
+                refusal.is_about(name) and (is_refusing or refusal.says("invalid|must be"))
+            )
         else:
             quoted = rf"""(?:["'`]|: ){re.escape(name.lower())}(?:["'`.,]|$)"""
             is_named = refusal.says(quoted) or ("_" in name and refusal.names(name))
@@ -168,10 +198,14 @@ def _refused_field(refusal: Refusal, draft: Draft) -> Iterator[Fix]:
 
 def _drop(name: str, refused: Draft) -> Fix:
     def change(draft: Draft) -> Draft:
-        return draft if (name, draft.endpoint) == ("store", "responses") else draft.without(name)
+        return draft if name in draft.protocol.essential_fields else draft.without(name)
 
     said = f"{NOT_AT_TEMPERATURE} {refused.body[name]}" if name == "temperature" else f"{name} dropped"
     return Fix(f"field {name}", said, change)
+
+
+def _each_part(change: Callable[[Part], Item]) -> Callable[[Draft], Draft]:
+    return lambda draft: draft.with_items([message.edited(change) or {} for message in draft.messages])
 
 
 def _each_item(change: Callable[[Item], Item]) -> Callable[[Draft], Draft]:
@@ -179,11 +213,12 @@ def _each_item(change: Callable[[Item], Item]) -> Callable[[Draft], Draft]:
 
 
 _QUIRKS = (
-    _no_responses_api,
     _token_limit,
     _tool_call_ids,
     _reasoning_in_history,
+    _thought_signatures,
     _instruction_role,
     _only_streams,
+    _nested_tuning,
     _refused_field,
 )

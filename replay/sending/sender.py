@@ -9,18 +9,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
-from tapeduck.replay.draft import Draft
+from tapeduck.replay.draft import Draft, Skip
 from tapeduck.replay.history import History
 from tapeduck.replay.options import Options
 from tapeduck.replay.sending.answer import Answer, Halt, read_answer
 from tapeduck.replay.sending.client import Client, Response
 from tapeduck.replay.sending.pacing import Pace, backoff, retry_after
-from tapeduck.replay.sending.quirks import Fix, Refusal, fix_for
+from tapeduck.replay.sending.quirks import Fix, Refusal, fix_for, lacks_protocol
 from tapeduck.replay.sending.safety import make_safe
 from tapeduck.replay.sending.targets import Destinations, Target
 from tapeduck.replay.settings import ReplayConfig
 from tapeduck.store.archive import Archive
-from tapeduck.wire.jsontext import as_object, as_text
+from tapeduck.wire.billing import COST_HEADER
+from tapeduck.wire.protocol import WireProtocol
+from tapeduck.wire.registry import CONVERSATIONAL, named
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +32,15 @@ _LONGEST_PAUSE_SECONDS = 900.0
 _FAILURES_IN_A_ROW = 25
 _REFUSING = (400, 404, 405, 422, 501)
 _NO_CREDIT = re.compile(
-    rb"insufficient_quota|insufficient (balance|credit)|budget.{0,20}exceeded", re.IGNORECASE
+    rb"insufficient_quota|credit balance is too low|insufficient (balance|credit)|budget.{0,20}exceeded",
+    re.IGNORECASE,
 )
 _NO_ACCESS = re.compile(r"key|token|auth|permission|access|forbidden", re.IGNORECASE)
+_WRONG_KEY = re.compile(r"(incorrect|valid) api.key|api.key (is )?(not valid|invalid|expired)", re.IGNORECASE)
+"""xAI and Gemini say so with a 400."""
 _NO_MODEL = re.compile(
     r"model_not_found|deploymentnotfound|(unknown|invalid|no such) model|not a valid model"
-    r"|(model|deployment)\b.{0,120}(not found|not exist|decommissioned|retired)",
+    r"|not_found_error model:|(model|deployment)\b.{0,120}(not found|not exist|decommissioned|retired)",
     re.IGNORECASE,
 )
 
@@ -45,6 +50,8 @@ class _Lessons:
     """What one model at one upstream has taught us."""
 
     fixes: list[Fix] = field(default_factory=list)
+    protocols: dict[WireProtocol, WireProtocol] = field(default_factory=dict)
+    """For a protocol that it lacks, the one in which it answered."""
     scouted: asyncio.Event | None = None
     has_answered: bool = False
     failures: int = 0
@@ -84,50 +91,82 @@ class Sender:
                 await asyncio.wait_for(lessons.scouted.wait(), _SCOUT_SECONDS)
             lessons.scouted.set()
         try:
-            return await self._adapt(draft, target, lessons)
+            return await self._in_a_known_protocol(draft, target, lessons)
         except Halt as halt:
             self._halt = halt
             raise
         finally:
             lessons.scouted.set()
 
-    async def _adapt(self, draft: Draft, target: Target, lessons: _Lessons) -> Answer:
+    async def _in_a_known_protocol(self, draft: Draft, target: Target, lessons: _Lessons) -> Answer:
+        """Tries the draft's own protocol, and the others if the target lacks that one."""
+        own = draft.protocol
+        if own in lessons.protocols:
+            choices = [lessons.protocols[own]]
+        elif own.is_conversation and not target.gateway.protocol:
+            choices = [own, *(other for other in CONVERSATIONAL if other is not own)]
+        else:
+            choices = [own]
+        refused: tuple[Answer, Response] | None = None
+        skip: Skip | None = None
+        for protocol in choices:
+            try:
+                translated = draft.translated(protocol)
+            except Skip as inexpressible:
+                skip = skip or inexpressible
+                continue
+            answer, response = await self._adapt(translated, target, lessons)
+            if answer.error is None:
+                lessons.protocols[own] = protocol
+                return answer
+            if not ((refusal := _refusal(answer)) and lacks_protocol(refusal, translated)):
+                refused, skip = (answer, response), None
+                break
+            refused = refused or (answer, response)
+        if skip or refused is None:
+            raise skip or Skip("no protocol could be tried")
+        answer, response = refused
+        lessons.failures += _is_passing(response, answer)
+        if cause := _hopeless(answer, response, target, lessons):
+            raise Halt(cause)
+        return answer
+
+    async def _adapt(self, draft: Draft, target: Target, lessons: _Lessons) -> tuple[Answer, Response]:
         """A fix is kept for later requests only once it has led to an answer."""
         fixes = list(lessons.fixes)
         for known in fixes:
             draft = known.apply(draft)
         while True:
-            body = draft.encoded
-            response = await self._persist(target, draft, body)
-            answer = read_answer(draft, target, body, response.status, response.body, self._pricing)
-            answer.duration_ms, answer.error = response.duration_ms, response.failure or answer.error
+            answer, response = await self._persist(target, draft)
             if answer.error is None:
                 lessons.fixes += [fix for fix in fixes if fix not in lessons.fixes]
                 lessons.has_answered, lessons.failures = True, 0
-                return answer
+                return answer, response
             refusal = _refusal(answer)
-            fix = fix_for(refusal, draft, fixes) if refusal else None
+            fix = fix_for(refusal, draft, fixes) if refusal and not lacks_protocol(refusal, draft) else None
             if fix is None:
-                lessons.failures += _is_passing(response)
-                if cause := _hopeless(answer, response, target, lessons):
-                    raise Halt(cause)
-                return answer
+                return answer, response
             fixes.append(fix)
             draft = fix.apply(draft)
 
-    async def _persist(self, target: Target, draft: Draft, body: bytes) -> Response:
-        pace, attempt = self._paces[target.url], 0
+    async def _persist(self, target: Target, draft: Draft) -> tuple[Answer, Response]:
+        pace, attempt, body = self._paces[target.url], 0, draft.encoded
         while True:
             response = await self._post(pace, target, draft, body)
-            if attempt == self._settings.retries or not _is_passing(response):
-                return response
+            cost_header = response.headers.get(COST_HEADER)
+            answer = read_answer(
+                draft, target, body, response.status, response.body, self._pricing, cost_header
+            )
+            answer.duration_ms, answer.error = response.duration_ms, response.failure or answer.error
+            if attempt == self._settings.retries or not _is_passing(response, answer):
+                return answer, response
             asked = retry_after(response.headers, time.time())
             wait = backoff(attempt, self._settings.backoff_seconds) if asked is None else asked
             if wait > _LONGEST_PAUSE_SECONDS:
                 raise Halt(f"{target.url} asks for a pause of {wait / 60:.0f} minutes.")
             if asked is not None and asked >= _WORTH_A_WORD_SECONDS:
                 log.warning("%s asks for a pause of %.0f s.", target.url, asked)
-            if asked is not None or response.status == 429:
+            if asked is not None or _status(answer) == 429:
                 pace.pause(wait)
             else:
                 await asyncio.sleep(wait)
@@ -138,7 +177,7 @@ class Sender:
             await pace.turn()
             if self._halt is not None:
                 raise Halt(str(self._halt))
-            response = await self._client.post(target, draft.endpoint, body)
+            response = await self._client.post(target, draft.protocol, body)
         # One answer for each pass of the loop. Else a burst would all be diffed before any of the
         # next requests left, and those would come back as a burst again.
         async with self._turnstile:
@@ -146,38 +185,49 @@ class Sender:
         return response
 
 
-def _is_passing(response: Response) -> bool:
+def _status(answer: Answer) -> int:
+    """A router may answer 200, and give its provider's status as the error's code."""
+    code = answer.reply.error_code or ""
+    is_inner = (answer.status or 0) < 300 and len(code) == 3 and code.isdecimal()
+    return int(code) if is_inner else answer.status or 0
+
+
+def _is_passing(response: Response, answer: Answer) -> bool:
     """Whether the same request may succeed later."""
     if response.status is None:
         return True
-    if response.status < 400 or response.headers.get("x-should-retry") == "false":
+    if (status := _status(answer)) < 400 or response.headers.get("x-should-retry") == "false":
         return False
-    is_busy = response.status in (408, 409, 429) or (response.status >= 500 and response.status != 501)
+    is_busy = status in (408, 409, 429) or (status >= 500 and status != 501)
     return is_busy and not _NO_CREDIT.search(response.body)
 
 
 def _refusal(answer: Answer) -> Refusal | None:
-    if answer.status not in _REFUSING or _names_no_model(answer):
+    if _status(answer) not in _REFUSING or _names_no_model(answer):
         return None
-    param = as_text(as_object(answer.reply.value.get("error")).get("param"))
-    return Refusal(answer.status, f"{answer.error} {param or ''}".strip().lower(), param)
+    param = answer.reply.error_param
+    return Refusal(_status(answer), f"{answer.error} {param or ''}".strip().lower(), param)
 
 
 def _names_no_model(answer: Answer) -> bool:
-    code = as_object(answer.reply.value.get("error")).get("code")
-    return answer.status in (400, 403, 404, 422) and bool(_NO_MODEL.search(f"{code} {answer.error}"))
+    said = f"{answer.reply.error_code} {answer.error}"
+    return _status(answer) in (400, 403, 404, 422) and bool(_NO_MODEL.search(said))
 
 
 def _hopeless(answer: Answer, response: Response, target: Target, lessons: _Lessons) -> str | None:
     """Why the calls behind this one would fail too, if they would."""
-    said, status, gateway = f"({answer.error})", answer.status or 0, target.gateway
+    said, status, gateway = f"({answer.error})", _status(answer), target.gateway
     is_new = not lessons.has_answered
     if response.unreachable:
         return f"Cannot reach {target.url} {said}."
     if is_new and _names_no_model(answer):
         hint = " No upstream in the config has the name after its @." if "@" in (target.model or "") else ""
         return f"{target.url} does not know the model {target.model} {said}.{hint}"
-    if status == 401 or (status == 403 and is_new and _NO_ACCESS.search(said)):
+    if (
+        status == 401
+        or (status == 400 and _WRONG_KEY.search(said))
+        or (status == 403 and is_new and _NO_ACCESS.search(said))
+    ):
         if gateway.key:
             return f"{target.url} refused the key in {gateway.key_env} {said}."
         return (
@@ -186,7 +236,9 @@ def _hopeless(answer: Answer, response: Response, target: Target, lessons: _Less
     if status == 402 or _NO_CREDIT.search(response.body):
         return f"The account at {target.url} has no credit left {said}."
     if is_new and (300 <= status < 400 or (status in (404, 405) and len(answer.error or "") < 40)):
-        return f"{target.address(answer.endpoint)} answered {status} {said}. Check the URL, and its /v1."
+        return (
+            f"{target.address(named(answer.endpoint))} answered {status} {said}. Check the URL, and its /v1."
+        )
     if lessons.failures >= _FAILURES_IN_A_ROW:
         return f"{lessons.failures} calls in a row to {target.url} failed, each after its retries {said}."
     return None

@@ -12,17 +12,20 @@ from urllib.parse import quote, unquote_plus, urlsplit
 from tapeduck.replay.options import Options
 from tapeduck.replay.settings import ReplayConfig, UpstreamSettings
 from tapeduck.store.errors import UsageError
-from tapeduck.store.records import Call, Endpoint, Headers
+from tapeduck.store.records import Call
+from tapeduck.wire import registry
 from tapeduck.wire.credentials import is_credential
-from tapeduck.wire.endpoints import PATHS, check_url, classify, deployment, route
+from tapeduck.wire.endpoints import check_url, deployment, route
+from tapeduck.wire.headers import Headers
 from tapeduck.wire.metadata import CONVERSATION_HEADERS
+from tapeduck.wire.protocol import WireProtocol
 
 _OF_THE_TRANSFER = re.compile(
     r"content-|accept|x-stainless-|sec-|x-tapeduck-|(host|connection|upgrade|transfer-encoding|user-agent)$"
 )
 _OF_ONE_CALL = re.compile(
     r"trace|span|baggage|b3|idempotency|request[-_]?id|correlation|session|thread|conversation|x-datadog"
-    r"|turn-|forwarded|x-real-ip"
+    r"|turn-|forwarded|x-real-ip|^openai-(organization|project)$"
 )
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
@@ -31,8 +34,11 @@ _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 class Gateway:
     url: str
     key_env: str | None = None
-    key_header: str = "Authorization"
+    key_header: str | None = None
+    """None for the protocol's own."""
     key: str | None = field(default=None, repr=False)
+    protocol: WireProtocol | None = None
+    """The one that the config says it speaks. Else that is learnt from its refusals."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +56,8 @@ class Target:
     def url(self) -> str:
         return self.gateway.url
 
-    def address(self, endpoint: Endpoint) -> str:
-        address = self.url + self.prefix + PATHS[endpoint]
+    def address(self, protocol: WireProtocol) -> str:
+        address = self.url + self.prefix + protocol.path
         if self.model and not self.is_origin and (old := deployment(address)):
             address = address.replace(f"/deployments/{old}/", f"/deployments/{quote(self.model, safe='')}/")
         return f"{address}?{self.query}" if self.query else address
@@ -65,22 +71,22 @@ class Destinations:
         self._gateways: dict[str, Gateway] = {}
         self._chosen = self._checked("--upstream", options.upstream) or config.replay.upstream
         self._control = self._checked("--control-upstream", options.control_upstream)
-        self._keyed: str | None = None
-        """The one URL that gets the default key."""
+        self._keyed: dict[str, str] = {}
+        """For each variable with a default key, the one URL that gets it."""
 
     def target(self, call: Call, model: str | None = None, *, is_control: bool = False) -> Target:
         """`model` may be NAME@UPSTREAM, and None is the recorded one. Raises UsageError."""
         name, place = self.split(model) if model else (call.model, None)
         if is_control and self._control:
-            gateway = self._gateway(self._control, keyed=False)
+            gateway = self._gateway(self._control, call, keyed=False)
         else:
-            gateway = self._gateway(place or self._chosen or self._default(call))
+            gateway = self._gateway(place or self._chosen or self._default(call), call)
         is_home = call.source == "proxy" and call.upstream == gateway.url
         path = route(call.path)[1].rstrip("/")
         return Target(
             gateway=gateway,
             model=name,
-            prefix=path.removesuffix(PATHS.get(classify("POST", path), path)) if is_home else "",
+            prefix=path.removesuffix(call.protocol.path) if is_home else "",
             query=self._query_for(call, is_home),
             headers=self._headers_for(call, is_home),
             is_origin=is_home and name == call.model,
@@ -100,32 +106,33 @@ class Destinations:
         lack = "Some calls have no recorded" if is_trusted else "Imported calls have no trusted"
         raise UsageError(f"{lack} upstream. Name one with --upstream URL or --model NAME@UPSTREAM.")
 
-    def _gateway(self, place: str, *, keyed: bool = True) -> Gateway:
+    def _gateway(self, place: str, call: Call, *, keyed: bool = True) -> Gateway:
         if place not in self._gateways:
             upstreams = self._config.upstreams
             named = upstreams.get(place) or next((u for u in upstreams.values() if u.url == place), None)
+            speaks = (named and named.protocol) or self._config.replay.protocol
+            protocol = None if speaks is None else registry.named(speaks)
             if named and (named.key_env or place in upstreams):
-                self._gateways[place] = _with_own_key(named)
+                self._gateways[place] = _with_own_key(named, protocol)
             elif keyed or place in (self._chosen, self._config.upstream):
-                self._gateways[place] = self._with_default_key(place)
+                self._gateways[place] = self._with_default_key(place, protocol, call)
             else:
-                return Gateway(place)
+                return Gateway(place, protocol=protocol)
         return self._gateways[place]
 
-    def _with_default_key(self, url: str) -> Gateway:
-        settings = self._config.replay
-        is_azure = (urlsplit(url).hostname or "").endswith(".azure.com")
-        key_header = settings.key_header or ("api-key" if is_azure else "Authorization")
-        if not (key := os.environ.get(settings.key_env, "").strip()):
-            return Gateway(url, settings.key_env, key_header)
-        if self._keyed not in (None, url):
+    def _with_default_key(self, url: str, protocol: WireProtocol | None, call: Call) -> Gateway:
+        settings, host = self._config.replay, urlsplit(url).hostname or ""
+        key_header = settings.key_header or ("api-key" if host.endswith(".azure.com") else None)
+        variable = settings.key_env or _key_variable(host, protocol, call, is_home=url == call.upstream)
+        if not (key := os.environ.get(variable, "").strip()):
+            return Gateway(url, variable, key_header, protocol=protocol)
+        if self._keyed.setdefault(variable, url) != url:
             raise UsageError(
-                f"These calls would go to both {self._keyed} and {url}, and the key in {settings.key_env} "
+                f"These calls would go to both {self._keyed[variable]} and {url}, and the key in {variable} "
                 "is meant for only one. Choose one with --upstream, select the calls of one with --where, "
                 "or give each its own key under [upstreams] in the config."
             )
-        self._keyed = url
-        return Gateway(url, settings.key_env, key_header, _usable(key, settings.key_env))
+        return Gateway(url, variable, key_header, _usable(key, variable), protocol)
 
     def _checked(self, flag: str, place: str | None) -> str | None:
         try:
@@ -152,10 +159,19 @@ class Destinations:
         return "&".join(kept)
 
 
-def _with_own_key(upstream: UpstreamSettings) -> Gateway:
+def _key_variable(host: str, protocol: WireProtocol | None, call: Call, *, is_home: bool) -> str:
+    """A maker's host gets only that maker's key. Any other gets the first that is set of two."""
+    if maker := next((known for known in registry.PROTOCOLS if known.home_host == host), None):
+        return maker.key_variable
+    own, usual = (protocol or call.protocol).key_variable, registry.CHAT.key_variable
+    first, second = (own, usual) if protocol or is_home else (usual, own)
+    return second if os.environ.get(second) and not os.environ.get(first) else first
+
+
+def _with_own_key(upstream: UpstreamSettings, protocol: WireProtocol | None) -> Gateway:
     key = upstream.key()
     return Gateway(
-        upstream.url, upstream.key_env, upstream.key_header, key and _usable(key, upstream.key_env)
+        upstream.url, upstream.key_env, upstream.key_header, key and _usable(key, upstream.key_env), protocol
     )
 
 

@@ -97,6 +97,8 @@ def playback(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) ->
         monkeypatch.setenv("OPENAI_BASE_URL", server.base_url)
         monkeypatch.setenv("OPENAI_API_BASE", server.base_url)
         monkeypatch.setenv("OPENAI_API_KEY", server.api_key)
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", server.anthropic_base_url)
+        monkeypatch.setenv("ANTHROPIC_API_KEY", server.anthropic_api_key)
         found = f"The fixture is {path}." if path.exists() else f"There is no fixture {path}."
         setattr(request.node, _IN_USE, (server, f"{found} {_RECORD_IT}"))
         yield server

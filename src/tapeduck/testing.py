@@ -74,6 +74,7 @@ class Playback:
         self.recordings = read_calls(fixture) if isinstance(fixture, str | os.PathLike) else list(fixture)
         self.api_key = (upstream and os.environ.get("OPENAI_API_KEY")) or PLACEHOLDER_KEY
         """OPENAI_API_KEY while recording, and else a placeholder."""
+        self.anthropic_api_key = (upstream and os.environ.get("ANTHROPIC_API_KEY")) or PLACEHOLDER_KEY
         self._upstream = upstream and check_url(upstream)
         self._notes = _Notes()
         recordings = Recordings(self.recordings, Matcher(_several(ignore), _several(mask)), reuse=reuse)
@@ -102,6 +103,11 @@ class Playback:
         if not self._url.done():
             raise RuntimeError("a Playback serves only inside a `with` block")
         return f"{self._url.result()}/v1"
+
+    @property
+    def anthropic_base_url(self) -> str:
+        """Anthropic's SDK adds the /v1 itself."""
+        return self.base_url.removesuffix("/v1")
 
     @property
     def calls(self) -> list[Call]:

@@ -1,7 +1,11 @@
 """Where the layers meet: the store gets the work of the layers above it, set up from the config."""
 
+from contextlib import suppress
+
 from tapeduck.config import Config
+from tapeduck.store import unlinked
 from tapeduck.store.archive import Archive
+from tapeduck.store.db.database import Busy
 from tapeduck.store.folder import Folder
 from tapeduck.store.ingest.linking import Linking, LinkingFactory
 
@@ -26,4 +30,11 @@ def open_archive(config: Config) -> Archive:
     """The configured archive, with every call that has finished so far."""
     archive = archive_for(config)
     archive.catch_up()
+    if not archive.is_upgraded:
+        return archive
+    with suppress(Busy), unlinked.taken(archive.folder, "migration") as since:
+        if since is not None:
+            from tapeduck.diagnose.audit import relink
+
+            relink(archive, config.check, since, only_unlinked=True)
     return archive

@@ -17,7 +17,7 @@ from duckdb import DuckDBPyConnection
 
 from tapeduck.store.db import schema
 from tapeduck.store.errors import TapeduckError
-from tapeduck.store.folder import FORMAT_VERSION, Folder, refuse_newer, sync
+from tapeduck.store.folder import Folder, refuse_newer, sync
 from tapeduck.store.locks import FileLock
 
 _WRITE_OPTIONS = "STORAGE_VERSION 'v2.0.0', ROW_GROUP_SIZE 8192"
@@ -37,17 +37,12 @@ def reading(folder: Folder, timeout: float = 30.0) -> Iterator[DuckDBPyConnectio
     """A read-only connection whose views include this folder's own tail. Hold it briefly."""
     with _queued(folder, timeout, shared=True), schema.memory_connection() as connection:
         _attach(connection, folder.database, "READ_ONLY", timeout)
-        version = schema.version_of(connection)
-        refuse_newer(version, folder.database)
-        if version < FORMAT_VERSION:
-            raise TapeduckError(
-                f"{folder.database} is not a tapeduck archive, or needs a writable folder to upgrade."
-            )
+        _known_version(connection, folder)
         tail = folder.tail if folder.tail_files() else None
         if not (
             schema.views_are_current(connection, folder.tail) or schema.views_are_current(connection, tail)
         ):
-            # The folder was moved or copied, and the stored views would read another one's tail.
+            # The stored views are an older version's, or would read the tail of the folder that this was.
             connection.execute("USE memory; CREATE SCHEMA store")
             schema.create_views(connection, "archive.store", tail)
         yield connection
@@ -55,12 +50,11 @@ def reading(folder: Folder, timeout: float = 30.0) -> Iterator[DuckDBPyConnectio
 
 @contextmanager
 def writing(folder: Folder, timeout: float) -> Iterator[DuckDBPyConnection]:
-    """The file, open for writing and in the present format. Only the archiver may call this."""
+    """The file, open for writing. Only the archiver may call this."""
     with _queued(folder, timeout, shared=False), schema.memory_connection() as connection:
         _limit_memory(connection, folder)
         _attach(connection, folder.database, _WRITE_OPTIONS, timeout)
-        refuse_newer(schema.version_of(connection), folder.database)
-        schema.migrate(connection)
+        _known_version(connection, folder)
         yield connection
 
 
@@ -68,7 +62,11 @@ def stored_version(folder: Folder, timeout: float = 30.0) -> int:
     """The format of the file, which is refused if it is newer than this code."""
     with _queued(folder, timeout, shared=True), schema.memory_connection() as connection:
         _attach(connection, folder.database, "READ_ONLY", timeout)
-        version = schema.version_of(connection)
+        return _known_version(connection, folder)
+
+
+def _known_version(connection: DuckDBPyConnection, folder: Folder) -> int:
+    version = schema.version_of(connection)
     refuse_newer(version, folder.database)
     if version == 0:
         raise TapeduckError(
@@ -96,7 +94,7 @@ def new_file(connection: DuckDBPyConnection, path: Path, block_size: int = 65536
             f"ATTACH {schema.literal(draft)} AS fresh ({_WRITE_OPTIONS}, BLOCK_SIZE {block_size:d})"
         )
         connection.execute("USE fresh")
-        schema.migrate(connection)
+        schema.create_tables(connection)
         yield
         connection.execute("CHECKPOINT fresh; USE memory; DETACH fresh")
         draft.chmod(0o600)

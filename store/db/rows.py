@@ -6,14 +6,20 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple
 
-from tapeduck.store.records import Call, Headers, Message, ToolCall
+from tapeduck.store.records import Call
 from tapeduck.wire.frame import Frame, join, split
+from tapeduck.wire.headers import Headers
+from tapeduck.wire.message import ToolCall
+from tapeduck.wire.stored import StoredMessage
 
 _FIELDS = Call.__struct_fields__
 CALL_FIELDS = _FIELDS[: _FIELDS.index("messages")]
 """The columns of the `calls` view."""
 
-SKELETON_COLUMNS = (*CALL_FIELDS, "message_ids", "tools_id", "reply_hashes", "tool_calls")
+SKELETON_COLUMNS = (
+    *CALL_FIELDS,
+    *("message_ids", "tools_id", "reply_hashes", "reply_item_ids", "tool_calls", "other_text"),
+)
 BODY_COLUMNS = (
     "frame",
     "separator",
@@ -24,22 +30,26 @@ BODY_COLUMNS = (
     "chunk_ms",
 )
 CALL_COLUMNS = (*SKELETON_COLUMNS, *BODY_COLUMNS)
-PIECE_COLUMNS = ("id", *Message.__struct_fields__)
+PIECE_COLUMNS = ("id", *StoredMessage.__struct_fields__)
 
-_NOTES = len(CALL_FIELDS) - 1
+_NOTES = CALL_FIELDS.index("notes")
 _encode = msgspec.json.Encoder().encode
 _read_headers = msgspec.json.Decoder(Headers).decode
 
 
 def call_row(call: Call, message_ids: list[int], tools_id: int | None) -> tuple[Any, ...]:
     frame = call.request and split(call.request, call.messages, call.tools)
+    fields = astuple(call)
     return (
-        *astuple(call)[:_NOTES],
+        *fields[:_NOTES],
         call.notes or None,
+        *fields[_NOTES + 1 : len(CALL_FIELDS)],
         message_ids,
         tools_id,
         call.reply_hashes,
+        call.reply_item_ids,
         [astuple(made) for made in call.tool_calls],
+        call.other_text,
         frame,
         frame.separator if isinstance(frame, Frame) else None,
         call.response,
@@ -50,26 +60,29 @@ def call_row(call: Call, message_ids: list[int], tools_id: int | None) -> tuple[
     )
 
 
-def piece_row(piece_id: int, message: Message) -> tuple[Any, ...]:
-    *facts, text, plain, repaired = astuple(message)
-    return (piece_id, *facts, None if plain else text, plain, repaired)
+def piece_row(piece_id: int, message: StoredMessage) -> tuple[Any, ...]:
+    *facts, text, plain, repaired, other_text = astuple(message)
+    return (piece_id, *facts, None if plain else text, plain, repaired, other_text)
 
 
-def read_piece(row: Sequence[Any]) -> Message:
+def read_piece(row: Sequence[Any]) -> StoredMessage:
     values = dict(zip(PIECE_COLUMNS[1:], row[1:], strict=True))
     values["raw"] = None if values["raw"] is None else values["raw"].encode()
-    values["tool_call_ids"] = tuple(values["tool_call_ids"])
-    return Message(**values)
+    for name in ("tool_call_ids", "also_answers"):
+        values[name] = tuple(values[name] or ())
+    return StoredMessage(**values)
 
 
-def read_call(row: Sequence[Any], pieces: Mapping[int, Message]) -> Call:
+def read_call(row: Sequence[Any], pieces: Mapping[int, StoredMessage]) -> Call:
     """From a row of CALL_COLUMNS, or of SKELETON_COLUMNS for a call without bodies and headers."""
     values = dict(zip(CALL_COLUMNS, row, strict=False))
     messages = tuple([pieces[piece_id] for piece_id in values.pop("message_ids")])
     tools = pieces.get(values.pop("tools_id"))
-    values["notes"] = tuple(values["notes"] or ())
-    values["reply_hashes"] = tuple(values["reply_hashes"])
-    values["tool_calls"] = tuple(ToolCall(**made) for made in values["tool_calls"])
+    for name in ("notes", "reply_hashes", "reply_item_ids"):
+        values[name] = tuple(values[name] or ())
+    values["tool_calls"] = tuple(
+        ToolCall(**made | {"kind": made["kind"] or "function"}) for made in values["tool_calls"]
+    )
     if "frame" in values:
         frame, separator = values.pop("frame"), values.pop("separator")
         values["request"] = frame if separator is None else join(frame, separator.encode(), messages, tools)

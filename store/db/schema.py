@@ -1,7 +1,8 @@
-"""The tables, their numbered migrations, and the views that add the tail to them.
+"""The tables, and the views that add the tail to them.
 
-Migration N is the files in sql/migrations/000N/, and brings an archive to format N. A released one
-never changes. Views hold no data, so they are simply made again whenever their text changes.
+An older archive is read through the same views, with NULL for what its format lacks. So it can be
+queried where it cannot be written, and upkeep/migration.py upgrades it by copying. Views hold no data,
+so they are simply made again whenever their text changes.
 """
 
 import glob
@@ -28,33 +29,27 @@ def memory_connection() -> DuckDBPyConnection:
     return duckdb.connect(config={"autoinstall_known_extensions": False, "autoload_known_extensions": False})
 
 
-def version_of(connection: DuckDBPyConnection) -> int:
+def version_of(connection: DuckDBPyConnection, source: str = "store") -> int:
     try:
-        rows = connection.execute("SELECT max(format) FROM store.migrations").fetchall()
+        rows = connection.execute(f"SELECT max(format) FROM {source}.migrations").fetchall()
     except duckdb.CatalogException:
         return 0
     return int(rows[0][0] or 0)
 
 
-def migrate(connection: DuckDBPyConnection) -> None:
-    """Brings the current database to the present format. Each migration is one transaction."""
-    for version in range(version_of(connection) + 1, FORMAT_VERSION + 1):
-        connection.begin()
-        connection.execute("CREATE SCHEMA IF NOT EXISTS store")
-        connection.execute(
-            "CREATE TABLE IF NOT EXISTS store.migrations (format INTEGER, applied_at TIMESTAMPTZ)"
-        )
-        for text in _scripts(_SQL / "migrations" / f"{version:04d}"):
-            connection.execute(text)
-        connection.execute("INSERT INTO store.migrations VALUES (?, now())", [version])
-        connection.commit()
+def create_tables(connection: DuckDBPyConnection) -> None:
+    """In the current database, which must be empty."""
+    connection.execute("CREATE SCHEMA store")
+    for text in _scripts(_SQL / "tables"):
+        connection.execute(text)
+    connection.execute("INSERT INTO store.migrations VALUES (?, now())", [FORMAT_VERSION])
 
 
 @cache
 def tables() -> dict[str, Columns]:
     """The name and type of each column of each table that the tail feeds."""
     with memory_connection() as connection:
-        migrate(connection)
+        create_tables(connection)
         rows = connection.execute(
             "SELECT table_name, column_name, data_type FROM duckdb_columns() "
             "WHERE schema_name = 'store' ORDER BY table_name, column_index"
@@ -85,6 +80,10 @@ def column_list(columns: Columns) -> str:
     return ", ".join(f'"{name}"' for name in columns)
 
 
+def typed_nulls(columns: Columns) -> str:
+    return ", ".join(f'NULL::{kind} AS "{name}"' for name, kind in columns.items())
+
+
 def literal(text: str | Path) -> str:
     """For the few places where DuckDB cannot bind a value: ATTACH, and the text of a view."""
     return "'" + str(text).replace("'", "''") + "'"
@@ -110,13 +109,27 @@ def install_views(connection: DuckDBPyConnection, tail: Path | None) -> None:
 
 def create_views(connection: DuckDBPyConnection, source: str, tail: Path | None) -> None:
     """Creates the views in the current database, over the tables in the schema `source`."""
+    is_older = version_of(connection, source) < FORMAT_VERSION
     for table, columns in tables().items():
-        rows = f"SELECT {column_list(columns)} FROM {source}.{table}"
+        stored = _as_present_format(connection, source, table) if is_older else f"{source}.{table}"
+        rows = f"SELECT {column_list(columns)} FROM {stored}"
         if tail is not None:
             rows += f" UNION ALL {_tail_rows(table, source, tail)}"
         connection.execute(f"CREATE OR REPLACE VIEW store.all_{table} AS {rows}")
     for text in _scripts(_SQL / "views"):
         connection.execute(text)
+
+
+def _as_present_format(connection: DuckDBPyConnection, source: str, table: str) -> str:
+    try:
+        connection.execute(f"FROM {source}.{table} LIMIT 0")
+    except duckdb.CatalogException:
+        return f"({_no_rows(tables()[table])})"
+    return f"({_no_rows(tables()[table])} UNION ALL BY NAME FROM {source}.{table})"
+
+
+def _no_rows(columns: Columns) -> str:
+    return f"SELECT {typed_nulls(columns)} WHERE false"
 
 
 def _tail_rows(table: str, source: str, tail: Path) -> str:
@@ -125,7 +138,7 @@ def _tail_rows(table: str, source: str, tail: Path) -> str:
     pattern = literal(f"{glob.escape(str(tail))}/*.parquet")
     return f"""
         SELECT {column_list(tables()[table])} FROM (
-            SELECT NULL::VARCHAR AS part, NULL::BIGINT AS file_batch, * FROM {source}.{table} WHERE false
+            {_no_rows({"part": "VARCHAR", "file_batch": "BIGINT"} | tables()[table])}
             UNION ALL BY NAME
             FROM read_parquet({pattern}, allow_empty = true, hive_partitioning = false)
         )

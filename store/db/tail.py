@@ -18,7 +18,8 @@ from tapeduck.store.db import schema
 from tapeduck.store.db.rows import CALL_COLUMNS, PIECE_COLUMNS, call_row, piece_row
 from tapeduck.store.folder import FORMAT_VERSION, Folder, refuse_newer, replacing
 from tapeduck.store.journal.reader import Cursor
-from tapeduck.store.records import Call, Message, Row
+from tapeduck.store.records import Call, Row
+from tapeduck.wire.stored import StoredMessage
 
 PROGRESS_COLUMNS = ("batch", "format", "next_piece_id", "cursors")
 
@@ -27,12 +28,13 @@ class Progress(Struct, frozen=True):
     batch: int = 0
     next_piece_id: int = 0
     cursors: dict[str, Cursor] = {}
+    format: int = FORMAT_VERSION
 
     @classmethod
     def from_row(cls, row: Sequence[Any], source: Path) -> "Progress":
         batch, version, next_piece_id, cursors = row
         refuse_newer(version, source)
-        return cls(batch, next_piece_id, msgspec.json.decode(cursors, type=dict[str, Cursor]))
+        return cls(batch, next_piece_id, msgspec.json.decode(cursors, type=dict[str, Cursor]), version)
 
 
 def batch_of(file: Path) -> int:
@@ -85,7 +87,7 @@ def _batch(
     ids: dict[bytes, int] = {}
     pieces: list[tuple[Any, ...]] = []
 
-    def add(message: Message) -> int:
+    def add(message: StoredMessage) -> int:
         piece_id = ids[message.digest] = before.next_piece_id + len(pieces) + 1
         pieces.append(piece_row(piece_id, message))
         return piece_id
@@ -133,6 +135,6 @@ def _part(table: str, names: Sequence[str], rows: list[tuple[Any, ...]]) -> Any:
 @cache
 def _empty() -> Any:
     """A table with every column, so that all files have one schema."""
-    nulls = ", ".join(f'NULL::{kind} AS "{name}"' for name, kind in schema.tail_columns().items())
+    nulls = schema.typed_nulls(schema.tail_columns())
     with schema.memory_connection() as connection:
         return connection.sql(f"SET TimeZone = 'UTC'; SELECT {nulls} WHERE false").to_arrow_table()

@@ -6,6 +6,7 @@ anywhere, and after any failure it is simply thrown away and made again.
 
 import heapq
 import logging
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,13 +19,15 @@ from tapeduck.store.folder import FORMAT_VERSION, Folder
 from tapeduck.store.ids import new_id
 from tapeduck.store.ingest.decoder import Decoder, undecoded
 from tapeduck.store.ingest.linking import Linking, LinkingFactory
-from tapeduck.store.journal.reader import Cursor, Entry, JournalReader, writers
+from tapeduck.store.ingest.repeats import counted_once
+from tapeduck.store.journal.reader import Cursor, Entry, JournalReader, OlderCall, writers
 from tapeduck.store.journal.writer import is_recording
 from tapeduck.store.losses import set_aside
 from tapeduck.store.pricing import Pricing
 from tapeduck.store.privacy.policy import PrivacyPolicy
 from tapeduck.store.records import Call, Exchange, Row
 from tapeduck.store.settings import StoreSettings
+from tapeduck.store.upkeep.migration import migrate
 
 log = logging.getLogger(__name__)
 
@@ -102,12 +105,27 @@ class Archiver:
             draft.unlink()
         if not self.folder.database.exists():
             database.create(self.folder.database, self.folder.tail)
+        progress = self._last_progress()
         if database.stored_version(self.folder) < FORMAT_VERSION:
-            self.move(30, keep_tail=True)
+            migrate(self.folder, progress, self._upgraded)
+            return self._last_progress()
+        if (files := self.folder.tail_files()) and read_progress(files[0]).format < FORMAT_VERSION:
+            self.move(30, keep_tail=False)  # a migration was killed just before it deleted them
+            shutil.rmtree(self.folder.cache, ignore_errors=True)
+        return progress
+
+    def _last_progress(self) -> Progress:
         with database.reading(self.folder) as connection:
             progress = stored_progress(connection, self.folder)
         files = self.folder.tail_files()
         return read_progress(files[-1]) if files and batch_of(files[-1]) > progress.batch else progress
+
+    def _upgraded(self, call: Call) -> Call:
+        try:
+            return self._decoder.upgraded(call)
+        except Exception:
+            log.exception("Call %s could not be read again, and stays as it was", call.call_id)
+            return call
 
     def _entries(self, until: float) -> Iterator[tuple[Call | Row, bool]]:
         """In the order in which they ended. A full batch still takes what each reader has read ahead."""
@@ -122,7 +140,8 @@ class Archiver:
         read = held = 0
         parsed_before = self._decoder.parsed_bytes
         merged = heapq.merge(*map(until_full, self._readers.values()), key=itemgetter(0))
-        for count, (_, entry) in enumerate(merged, start=1):
+        for count, (_, found) in enumerate(merged, start=1):
+            entry = self._upgraded(found.call) if isinstance(found, OlderCall) else found
             # Framing at once finds the body in the CPU's cache, and lets its resent history go.
             taken = entry if isinstance(entry, Row) else self._decoder.framed(self._admit(entry))
             read += _size(entry)
@@ -149,6 +168,7 @@ class Archiver:
             if self._linking is not None:
                 calls, found = self._linking.review(calls)
                 rows += found
+        calls = counted_once(self.folder, calls)
         kept, rows = self._policy.keep(calls, rows)
         cursors = {writer: reader.cursor for writer, reader in self._readers.items()}
         try:
@@ -188,7 +208,7 @@ class Archiver:
                 del self._readers[writer]
 
 
-def _size(entry: Entry) -> int:
+def _size(entry: Exchange | Call | Row) -> int:
     if isinstance(entry, Exchange):
         return len(entry.request) + sum(map(len, entry.chunks))
     if isinstance(entry, Call):

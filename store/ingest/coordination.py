@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct
 
-from tapeduck.store.errors import TapeduckError
+from tapeduck.store.errors import NoRoom, TapeduckError
 from tapeduck.store.folder import Folder, open_private, replacing
 from tapeduck.store.ingest.counters import count_calls
 from tapeduck.store.ingest.linking import LinkingFactory
@@ -87,16 +87,25 @@ def take_nudge(folder: Folder, work: str) -> bool:
 
 
 def catch_up(
-    folder: Folder, settings: StoreSettings, linking: LinkingFactory | None, *, move: bool = False
+    folder: Folder,
+    settings: StoreSettings,
+    linking: LinkingFactory | None,
+    *,
+    move: bool = False,
+    upgrade: bool = False,
 ) -> str | None:
-    """Brings in all that was journalled before now, and with `move` into the tables. Else says why not."""
+    """Brings in all that was journalled before now, and with `move` into the tables. Else says why not.
+
+    With `upgrade` there is work even if nothing was journalled, since the archive has an older format.
+    """
     asked = time.time()
     if not folder.writable:
         waiting = any(folder.journal.glob("*.log"))
         return "the folder is read-only, so calls still in its journal are missing" if waiting else None
     heard, report = time.monotonic(), ArchiverReport()
     try:
-        while _is_behind(folder, move):
+        while _is_behind(folder, move) or upgrade:
+            folder.create()
             with archiver_lock(folder).attempt() as mine:
                 if mine:
                     _settle(folder, settings, linking)
@@ -111,6 +120,8 @@ def catch_up(
             if report.updated_at < asked:
                 nudge(folder, "move" if move else "seal")
             time.sleep(0.01)
+    except NoRoom as error:
+        return str(error).removesuffix(".")
     except OSError as error:
         return f"calls still in the journal are missing ({error.strerror or error})"
     return None
@@ -138,7 +149,6 @@ def is_served(folder: Folder) -> bool:
 
 def _is_behind(folder: Folder, move: bool) -> bool:
     if not folder.database.exists() or any(folder.journal.glob("*.log")):
-        folder.create()
         return True
     return bool(folder.tail_files()) and (move or not is_served(folder))
 

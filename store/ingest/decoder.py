@@ -5,22 +5,30 @@ from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import sha256
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
 
 from tapeduck.store.pricing import Pricing
-from tapeduck.store.records import Call, Ending, Endpoint, Exchange, Headers, Outcome, header
+from tapeduck.store.records import Call, Ending, Exchange, Outcome
+from tapeduck.wire.billing import COST_HEADER, billed_usage
 from tapeduck.wire.compression import Undecodable, decompress, is_encoded
 from tapeduck.wire.credentials import mask_fields
-from tapeduck.wire.endpoints import classify, deployment
+from tapeduck.wire.decoding import read_reply
+from tapeduck.wire.endpoints import deployment
+from tapeduck.wire.forms import identifying_fields
 from tapeduck.wire.frame import split
-from tapeduck.wire.jsontext import NotJSON, as_text, to_column
-from tapeduck.wire.messages import meaning_hash
-from tapeduck.wire.metadata import read_metadata
+from tapeduck.wire.headers import Headers, header
+from tapeduck.wire.jsontext import Json, NotJSON, omit, to_column
+from tapeduck.wire.meaning import meaning_hash
+from tapeduck.wire.message import as_plain_text
+from tapeduck.wire.metadata import Metadata, read_metadata
 from tapeduck.wire.prefix_cache import SHORTEST
-from tapeduck.wire.reply import Reply, read_reply
-from tapeduck.wire.request import MessageCache, Request, read_request
+from tapeduck.wire.protocol import WireProtocol
+from tapeduck.wire.registry import UNDECODED, recognise
+from tapeduck.wire.reply import Reply
+from tapeduck.wire.splitting import MessageCache, SplitRequest, split_request
 
 STILL_ENCODED = "kept in its content encoding"
 """Ends the note on a body that could not be decompressed."""
@@ -31,6 +39,12 @@ _BROKEN: dict[Ending, tuple[Outcome, str]] = {
     "interrupted": ("interrupted", "the proxy stopped before the call ended"),
 }
 UNCLOSED = "the stream ended before its final event"
+_FAILED = "decoding failed"
+_AS_RECORDED = (
+    *("call_id", "started_at", "method", "path", "query", "upstream", "status", "duration_ms"),
+    *("tier", "cut", "source", "request_headers", "response_headers"),
+)
+_recorded = attrgetter(*_AS_RECORDED)
 
 
 class Decoder:
@@ -48,69 +62,42 @@ class Decoder:
 
     def decode(self, exchange: Exchange) -> Call:
         notes = list(exchange.notes)
-        endpoint = classify(exchange.method, exchange.path)
+        protocol = recognise(exchange.method, exchange.path)
         whole = exchange.ending == "complete" and not exchange.cut
         sent = b"".join(self._plain("request", [exchange.request], exchange.request_headers, whole, notes))
         chunks = self._plain("response", exchange.chunks, exchange.response_headers, whole, notes)
         received = b"".join(chunks)
 
-        request = self._read_request(endpoint, sent, notes)
-        params = None if request.params is None else to_column(request.params)
+        request = self._split(protocol, sent, notes)
+        params = _params(request)
         masked = False
-        if endpoint == "other" or _may_hold_credentials(request, params):
+        if _may_hold_credentials(request, params):
             bodies = mask_fields(sent), mask_fields(received)
             if masked := bodies != (sent, received):
                 chunks = chunks if bodies[1] == received else []
                 sent, received = bodies
-                request = self._read_request(endpoint, sent, [])
-                params = None if request.params is None else to_column(request.params)
+                request = self._split(protocol, sent, [])
+                params = _params(request)
 
-        reply = read_reply(
-            endpoint, received, exchange.status, header(exchange.response_headers, "content-type")
-        )
+        media = header(exchange.response_headers, "content-type")
+        reply = read_reply(protocol, received, exchange.status, media)
         if reply.problem and whole:
             notes.append(f"the response is {reply.problem}")
-        outcome, error = _outcome(exchange, endpoint, reply)
-        fields = request.params or {}
+        outcome, error = _outcome(exchange, protocol, reply)
+        fields = _request_fields(request, sent, exchange.request_headers)
         meta = read_metadata(exchange.request_headers, fields)
-        model = request.model or deployment(f"{exchange.upstream or ''}{exchange.path}")
         paced = reply.streamed and len(chunks) == len(exchange.chunk_ms)
         sizes = tuple(map(len, chunks)) if paced else ()
         return Call(
-            call_id=exchange.call_id,
-            started_at=exchange.started_at,
-            endpoint=endpoint,
-            method=exchange.method,
-            path=exchange.path,
-            query=exchange.query,
-            upstream=exchange.upstream,
-            model=model,
-            response_model=reply.model,
-            stream=reply.streamed or fields.get("stream") is True,
-            status=exchange.status,
+            **_wire_facts(exchange),
+            **self._call_facts(exchange, protocol, fields, meta, reply),
+            **_content(sent, request, params, received, reply),
+            endpoint=protocol.name,
+            stream=reply.streamed or protocol.wants_stream(exchange.path, fields),
             outcome=outcome,
             error=error,
-            duration_ms=exchange.duration_ms,
             first_token_ms=_arrival(reply.first_token_at, sizes, exchange.chunk_ms),
-            input_tokens=reply.input_tokens,
-            output_tokens=reply.output_tokens,
-            cached_tokens=reply.cached_tokens,
-            reasoning_tokens=reply.reasoning_tokens,
-            cost_usd=self._pricing.cost(
-                reply.model or model,
-                reply.input_tokens,
-                0 if endpoint == "embeddings" else reply.output_tokens,
-                reply.cached_tokens,
-                at=exchange.started_at,
-                upstream=exchange.upstream,
-            ),
-            finish_reason=reply.finish_reason,
             retry_count=meta.retry_count,
-            response_id=reply.id,
-            previous_response_id=as_text(fields.get("previous_response_id")),
-            conversation_id=meta.conversation_id,
-            inferred=False if meta.conversation_id else None,
-            user_id=meta.user_id,
             code_version=meta.code_version or exchange.code_version,
             window_config=meta.window_config or exchange.window_config,
             assembly=meta.assembly,
@@ -118,16 +105,10 @@ class Decoder:
             tags=meta.tags,
             purpose=meta.purpose,
             traceparent=meta.traceparent,
-            tier=exchange.tier,
             redacted=exchange.redacted or masked,
-            cut=exchange.cut,
-            source=exchange.source,
             notes=(*notes, *meta.notes),
-            request_headers=exchange.request_headers,
-            response_headers=exchange.response_headers,
             chunk_sizes=sizes,
             chunk_ms=tuple(map(round, exchange.chunk_ms)) if paced else (),
-            **_content(sent, request, params, received, reply),
         )
 
     def framed(self, call: Call) -> Call:
@@ -139,12 +120,64 @@ class Decoder:
 
     def with_bodies(self, call: Call, sent: bytes, received: bytes) -> Call:
         """The call with these bodies, and with all its text, messages and hashes taken from them."""
-        request = self._read_request(call.endpoint, sent, [])
-        params = None if request.params is None else to_column(request.params)
-        reply = read_reply(
-            call.endpoint, received, call.status, header(call.response_headers, "content-type")
+        return self._reread(replace(call, request=sent, response=received))[0]
+
+    def upgraded(self, call: Call) -> Call:
+        """A call from an older format, read again. It gains the facts that it lacked, and keeps the others.
+
+        So a cost stays as it was worked out at the time, when the config's prices may have been others.
+        """
+        if call.request is None or call.response is None:
+            return call
+        if not call.protocol.is_decoded:
+            call = replace(call, endpoint=recognise(call.method, call.path).name)
+        call, request, reply = self._reread(call)
+        fields = _request_fields(request, call.request or b"", call.request_headers)
+        facts = self._call_facts(
+            call, call.protocol, fields, read_metadata(call.request_headers, fields), reply
         )
-        return replace(call, **_content(sent, request, params, received, reply))
+        facts["first_token_ms"] = _arrival(reply.first_token_at, call.chunk_sizes, call.chunk_ms)
+        if call.input_tokens is not None:
+            facts = omit(facts, "cost_usd", "cost_source")
+        call = replace(call, **{name: fact for name, fact in facts.items() if getattr(call, name) is None})
+        return (
+            replace(call, outcome="error", error=reply.error)
+            if reply.error and call.outcome == "ok"
+            else call
+        )
+
+    def _reread(self, call: Call) -> tuple[Call, SplitRequest, Reply]:
+        sent, received = call.request or b"", call.response or b""
+        is_decodable = not any(note.startswith(_FAILED) for note in call.notes)
+        request = self._split(call.protocol if is_decodable else UNDECODED, sent, [])
+        reply = call.reply() if is_decodable else Reply()
+        return replace(call, **_content(sent, request, _params(request), received, reply)), request, reply
+
+    def _call_facts(
+        self, call: Call | Exchange, protocol: WireProtocol, fields: Json, meta: Metadata, reply: Reply
+    ) -> dict[str, Any]:
+        """What is read from the bodies, and kept in every tier."""
+        model = protocol.model_of(call.path, fields) or deployment(f"{call.upstream or ''}{call.path}")
+        usage = billed_usage(protocol, fields, reply, header(call.response_headers, COST_HEADER))
+        cost = self._pricing.cost(usage, reply.model, model, at=call.started_at, upstream=call.upstream)
+        return {
+            "model": model,
+            "response_model": reply.model,
+            "input_tokens": usage.input_tokens,
+            "output_tokens": reply.usage.output_tokens,
+            "cached_tokens": usage.cached_tokens,
+            "cache_write_tokens": usage.cache_write_tokens,
+            "reasoning_tokens": usage.reasoning_tokens,
+            "service_tier": usage.service_tier,
+            "cost_usd": cost.usd,
+            "cost_source": cost.source,
+            "finish_reason": reply.finish_reason,
+            "response_id": reply.id,
+            "previous_response_id": protocol.read_options(fields).previous_id,
+            "conversation_id": meta.conversation_id,
+            "inferred": False if meta.conversation_id else None,
+            "user_id": meta.user_id,
+        }
 
     def _plain(
         self, side: str, chunks: Sequence[bytes], headers: Headers, whole: bool, notes: list[str]
@@ -158,45 +191,51 @@ class Decoder:
             notes.append(f"the {side} is {error}; {STILL_ENCODED}")
             return chunks
 
-    def _read_request(self, endpoint: Endpoint, body: bytes, notes: list[str]) -> Request:
-        if endpoint == "other":
-            return Request()
+    def _split(self, protocol: WireProtocol, body: bytes, notes: list[str]) -> SplitRequest:
+        if not protocol.is_decoded or protocol.repeats_a_reply:
+            return SplitRequest()
         try:
-            return read_request(endpoint, body, self._messages)
+            return split_request(protocol, body, self._messages)
         except NotJSON as error:
             notes.append(f"the request is {error}")
-            return Request()
+            return SplitRequest()
 
 
 def undecoded(exchange: Exchange, reason: str) -> Call:
     """The last resort, should decoding itself fail: the bytes are kept, and the calls behind go on."""
-    outcome, error = _outcome(exchange, "other", Reply())
+    outcome, error = _outcome(exchange, UNDECODED, Reply())
     return Call(
-        call_id=exchange.call_id,
-        started_at=exchange.started_at,
-        endpoint=classify(exchange.method, exchange.path),
-        method=exchange.method,
-        path=exchange.path,
-        query=exchange.query,
-        upstream=exchange.upstream,
-        status=exchange.status,
+        **_wire_facts(exchange),
+        **_content(mask_fields(exchange.request), SplitRequest(), None, b"".join(exchange.chunks), Reply()),
+        endpoint=recognise(exchange.method, exchange.path).name,
         outcome=outcome,
         error=error,
-        duration_ms=exchange.duration_ms,
-        tier=exchange.tier,
         redacted=exchange.redacted,
-        cut=exchange.cut,
-        source=exchange.source,
-        notes=(f"decoding failed ({reason}); each body is {STILL_ENCODED}",),
-        request_headers=exchange.request_headers,
-        response_headers=exchange.response_headers,
-        **_content(mask_fields(exchange.request), Request(), None, b"".join(exchange.chunks), Reply()),
+        notes=(f"{_FAILED} ({reason}); each body is {STILL_ENCODED}",),
+    )
+
+
+def _wire_facts(exchange: Exchange) -> dict[str, Any]:
+    return dict(zip(_AS_RECORDED, _recorded(exchange), strict=True))
+
+
+def _params(request: SplitRequest) -> str | None:
+    return None if request.fields is None else to_column(omit(request.fields, "model"))
+
+
+def _request_fields(request: SplitRequest, body: bytes, headers: Headers) -> Json:
+    return (
+        identifying_fields(body, header(headers, "content-type"))
+        if request.fields is None
+        else request.fields
     )
 
 
 def _content(
-    sent: bytes, request: Request, params: str | None, received: bytes, reply: Reply
+    sent: bytes, request: SplitRequest, params: str | None, received: bytes, reply: Reply
 ) -> dict[str, Any]:
+    messages = [message for choice in reply.choices for message in choice]
+    item_ids = tuple([message.id or "" for message in messages])
     return {
         "request": sent,
         "request_sha256": request.sha256 or sha256(sent).hexdigest(),
@@ -212,11 +251,18 @@ def _content(
         "reasoning_text": reply.reasoning,
         "refusal": reply.refusal,
         "tool_calls": reply.tool_calls,
-        "reply_hashes": tuple(map(meaning_hash, reply.items)),
+        "other_text": _other_text(reply),
+        "reply_hashes": tuple(map(meaning_hash, messages)),
+        "reply_item_ids": item_ids if any(item_ids) else (),
     }
 
 
-def _may_hold_credentials(request: Request, params: str | None) -> bool:
+def _other_text(reply: Reply) -> str | None:
+    further = [part for choice in reply.choices[1:] for message in choice for part in message.parts]
+    return "\n".join(map(as_plain_text, reply.other_parts + further)) or None
+
+
+def _may_hold_credentials(request: SplitRequest, params: str | None) -> bool:
     """Credential fields stand outside the messages, so a long history need not be searched."""
     if params is None:
         return True
@@ -230,7 +276,7 @@ def _holds_credentials(text: bytes) -> bool:
     return mask_fields(text) != text
 
 
-def _outcome(exchange: Exchange, endpoint: Endpoint, reply: Reply) -> tuple[Outcome, str | None]:
+def _outcome(exchange: Exchange, protocol: WireProtocol, reply: Reply) -> tuple[Outcome, str | None]:
     if exchange.ending == "unreachable":
         return "unreachable", exchange.error
     if reply.error or (exchange.status or 0) >= 400:
@@ -241,7 +287,7 @@ def _outcome(exchange: Exchange, endpoint: Endpoint, reply: Reply) -> tuple[Outc
     if exchange.ending in _BROKEN:
         outcome, cause = _BROKEN[exchange.ending]
         return outcome, exchange.error or cause
-    if reply.streamed and endpoint != "other" and not (reply.finished or exchange.cut):
+    if reply.streamed and protocol.is_decoded and not (reply.finished or exchange.cut):
         return "truncated", UNCLOSED
     return "ok", None
 
@@ -249,4 +295,4 @@ def _outcome(exchange: Exchange, endpoint: Endpoint, reply: Reply) -> tuple[Outc
 def _arrival(offset: int | None, sizes: Sequence[int], times: Sequence[float]) -> float | None:
     if offset is None or not sizes:
         return None
-    return max(0.0, round(times[bisect_left(list(accumulate(sizes)), offset)], 2))
+    return max(0.0, round(times[min(bisect_left(list(accumulate(sizes)), offset), len(times) - 1)], 2))

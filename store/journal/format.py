@@ -19,7 +19,9 @@ from msgspec import Struct
 from zlib_ng.zlib_ng import crc32
 
 from tapeduck.store.folder import FORMAT_VERSION
-from tapeduck.store.records import Ending, Headers, Tier
+from tapeduck.store.records import Ending
+from tapeduck.wire.headers import Headers
+from tapeduck.wire.metadata import Tier
 
 SEGMENT_START = b"tapeduck journal %04d\n" % FORMAT_VERSION
 NO_CALL = b"-" * 36

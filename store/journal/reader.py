@@ -8,11 +8,12 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.msgpack import Decoder
 
-from tapeduck.store.folder import Folder, refuse_newer
+from tapeduck.store.folder import FORMAT_VERSION, Folder, refuse_newer
 from tapeduck.store.journal.assembly import OpenCall, read_end
 from tapeduck.store.journal.format import (
     SEGMENT_START,
@@ -29,7 +30,14 @@ from tapeduck.store.locks import is_held
 from tapeduck.store.losses import loss, set_aside
 from tapeduck.store.records import Call, Exchange, Row
 
-Entry = Exchange | Call | Row
+
+class OlderCall(NamedTuple):
+    """A call that was decoded for an older format."""
+
+    call: Call
+
+
+Entry = Exchange | Call | OlderCall | Row
 
 _WINDOW = 512 << 10  # fits the CPU cache
 _SILENT_SECONDS = 900
@@ -52,6 +60,7 @@ class JournalReader:
         self._marker = bytes.fromhex(writer)
         self._segment, self._offset, self._closed = cursor.segment, cursor.offset, cursor.closed
         self._open: dict[bytes, OpenCall] = {}
+        self._format = FORMAT_VERSION
         self._suspect: set[bytes] = set()
         self._orphans: set[bytes] = set()
         if cursor.open:
@@ -138,7 +147,8 @@ class JournalReader:
     def _scan(self, path: Path, start: int, stop: int, final: bool) -> Iterator[Record | Damage]:
         window = _WINDOW
         with path.open("rb") as file:
-            refuse_newer(segment_version(file.read(len(SEGMENT_START))) or 0, path)
+            self._format = segment_version(file.read(len(SEGMENT_START))) or self._format
+            refuse_newer(self._format, path)
             while start < stop:
                 data = os.pread(file.fileno(), min(window, stop - start), start)
                 is_last, before = start + window >= stop, start
@@ -150,18 +160,21 @@ class JournalReader:
                 window = window * 2 if start == before else _WINDOW
 
     def _take(self, record: Record, path: Path) -> Entry | None:
-        if call := self._open.get(record.call_id):
+        if opened := self._open.get(record.call_id):
             if record.kind != Kind.END:
-                call.add(record, path)
+                opened.add(record, path)
                 return None
             del self._open[record.call_id]
-            return call.finish(record.call_id, read_end(record.meta), record.time)
+            return opened.finish(record.call_id, read_end(record.meta), record.time)
         if record.kind == Kind.REQUEST:
             self._open[record.call_id] = OpenCall(record, path)
             return None
         if record.kind in (Kind.CALL, Kind.ROW):
             try:
-                return _read_call(record.body) if record.kind == Kind.CALL else _read_row(record.body)
+                if record.kind == Kind.ROW:
+                    return _read_row(record.body)
+                call = _read_call(record.body)
+                return call if self._format == FORMAT_VERSION else OlderCall(call)
             except ValueError as error:
                 return self._set_aside(path, record, f"an invalid record ({error})", calls=None)
         first = record.call_id not in self._orphans

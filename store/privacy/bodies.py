@@ -10,26 +10,17 @@ from contextlib import suppress
 from typing import Any
 
 from tapeduck.wire import sse
-from tapeduck.wire.jsontext import NotJSON, dumps, loads
+from tapeduck.wire.jsontext import NotJSON, as_object, dumps, loads
+from tapeduck.wire.registry import PROTOCOLS
 
 TextRule = Callable[[str], str]
 _Slot = tuple[dict[str, Any], str]
 
-_PROTOCOL_FIELDS = frozenset(
-    {
-        *("id", "call_id", "tool_call_id", "item_id", "previous_response_id", "system_fingerprint"),
-        *("model", "role", "type", "object", "seed", "created", "created_at", "completed_at"),
-        *("encrypted_content", "embedding", "b64_json", "usage"),
-    }
-)
-"""They hold no user's words, and a call would stop making sense if a pattern hit them."""
+_PROTOCOL_FIELDS = frozenset().union(*(protocol.id_fields for protocol in PROTOCOLS))
 _USER_OBJECTS = frozenset({"arguments", "metadata", "variables"})
 _USER_UNLESS_LIST = frozenset({"input", "output", "args"})
 """A list here holds the protocol's items, but an object is a tool's own."""
-_STREAMED_FIELDS = frozenset(
-    {"delta", "content", "text", "refusal", "reasoning", "reasoning_content", "thinking", "summary"}
-    | {"arguments", "input", "partial_json", "transcript"}
-)
+_STREAMED_FIELDS = frozenset().union(*(protocol.text_slots for protocol in PROTOCOLS))
 _LONG_NUMBER = 10**9
 _INLINE_FILE = re.compile(r"data:[\w/+.;=-]{0,100};base64,[\w+/=\r\n-]*+", re.ASCII)
 _JSON_STRING = re.compile(r'"((?:[^"\\]++|\\u[0-9a-fA-F]{4}|\\[^u])*+)("?)')
@@ -78,6 +69,12 @@ def _redact_broken_json(text: str, rule: TextRule) -> str:
     return rule(_JSON_STRING.sub(unescaped, text))
 
 
+def _is_kept(name: str, value: Any, holder: dict[str, Any]) -> bool:
+    if name == "data":  # the bytes of an attachment, or encrypted reasoning
+        return holder.get("type") in ("base64", "redacted_thinking") and _is_protocol_value(value)
+    return name in _PROTOCOL_FIELDS and (name == "usage" or _is_protocol_value(value))
+
+
 def _is_protocol_value(value: Any) -> bool:
     """An object under such a name is someone's own, as in a schema. So is a phrase, or an address."""
     return not isinstance(value, dict) and not (isinstance(value, str) and (" " in value or "@" in value))
@@ -96,7 +93,7 @@ def _walk(value: Any, rule: TextRule, *, protocol: bool) -> Any:
     if isinstance(value, dict):
         fields, is_same = {}, True
         for name, old in value.items():
-            if protocol and name in _PROTOCOL_FIELDS and (name == "usage" or _is_protocol_value(old)):
+            if protocol and _is_kept(name, old, value):
                 fields[name] = old
                 continue
             key = name if protocol and name.isidentifier() else rule(name)
@@ -181,8 +178,10 @@ def _fragments(
         call_ids[channel] = str(value.get("id") or call_ids.get(channel))
         channel += (call_ids[channel],)
     for name, item in value.items():
-        is_delta = in_delta or name == "delta" or (name == "text" and "choices" in channel)
-        inner = channel if name in ("content", "text") else (*channel, name)
+        # A block of text may hold its first fragment as it starts.
+        starts_text = name == "content_block" and as_object(item).get("type") in ("text", "thinking")
+        is_delta = in_delta or starts_text or name == "delta" or (name == "text" and "choices" in channel)
+        inner = channel if starts_text or name in ("content", "text", "delta") else (*channel, name)
         if not isinstance(item, str):
             yield from _fragments(item, inner, call_ids, in_delta=is_delta)
         elif is_delta and name in _STREAMED_FIELDS:

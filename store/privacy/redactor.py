@@ -12,8 +12,9 @@ from tapeduck.store.privacy.bodies import redact_body, redact_string
 from tapeduck.store.privacy.rules import redact_text, rules_of
 from tapeduck.store.privacy.salt import salt_for
 from tapeduck.store.privacy.tiers import metadata_only
-from tapeduck.store.records import Call, Headers, Row
+from tapeduck.store.records import Call, Row
 from tapeduck.store.settings import Privacy
+from tapeduck.wire.headers import Headers
 
 _TEXT_FIELDS = (
     *("error", "conversation_id", "user_id", "code_version", "purpose"),

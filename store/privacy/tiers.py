@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tapeduck.store.records import Call, ToolCall
+from tapeduck.store.records import Call
 from tapeduck.wire.jsontext import as_object, loads, to_column
-from tapeduck.wire.messages import without_text
+from tapeduck.wire.stored import without_text
 
 WORD_PARAMS = frozenset({"reasoning_effort", "service_tier", "truncation", "verbosity"})
 ASSEMBLY_IDS = frozenset({"message_ids", "summary_call_id"})
@@ -28,7 +28,8 @@ def metadata_only(call: Call) -> Call:
         state=None,
         messages=tuple(map(without_text, call.messages)),
         tools=call.tools and without_text(call.tools),
-        tool_calls=tuple(ToolCall(made.id, made.name, None) for made in call.tool_calls),
+        tool_calls=tuple(replace(made, arguments=None, output=None) for made in call.tool_calls),
+        other_text=None,
         request=None,
         response=None,
         request_headers=(),

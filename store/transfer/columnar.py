@@ -21,9 +21,9 @@ _HEADERS = ("request_headers", "response_headers")
 _PAIRS = "STRUCT(name VARCHAR, value VARCHAR)[]"
 _MESSAGE = """STRUCT(
     role VARCHAR, kind VARCHAR, content VARCHAR, hash VARCHAR, digest BLOB,
-    chars INTEGER, media INTEGER, tool_call_ids VARCHAR[], answers VARCHAR
+    chars INTEGER, media INTEGER, tool_call_ids VARCHAR[], answers VARCHAR, also_answers VARCHAR[]
 )"""
-_AS_STORED = (*CALL_FIELDS, "reply_hashes", "tool_calls", "chunk_sizes", "chunk_ms")
+_AS_STORED = (*CALL_FIELDS, "reply_hashes", "reply_item_ids", "tool_calls", "chunk_sizes", "chunk_ms")
 _ROWS_READ = 128
 
 
@@ -66,7 +66,7 @@ def _schema() -> Any:
     types = {MARK: "INTEGER", "host": "VARCHAR"} | {name: stored[name] for name in _AS_STORED}
     types |= {"messages": f"{_MESSAGE}[]", "tools": _MESSAGE, "request": "BLOB", "response": "BLOB"}
     types |= dict.fromkeys(_HEADERS, _PAIRS)
-    nulls = ", ".join(f'NULL::{kind} AS "{name}"' for name, kind in types.items())
+    nulls = schema.typed_nulls(types)
     with schema.memory_connection() as connection:
         connection.execute("SET TimeZone = 'UTC'")
         row: Any = connection.sql(f"SELECT {nulls}").to_arrow_table()

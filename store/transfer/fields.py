@@ -14,13 +14,15 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from tapeduck.store.ingest.decoder import Decoder
-from tapeduck.store.records import Call, Headers, Message
+from tapeduck.store.records import Call
 from tapeduck.wire.credentials import is_credential, split_query
+from tapeduck.wire.headers import Headers
 from tapeduck.wire.jsontext import NotJSON, as_count, loads, to_column
+from tapeduck.wire.stored import StoredMessage
 
 MARK = "tapeduck"
 """The field that holds the version, and tells our own records from a log's."""
-VERSION = 1
+VERSION = 2
 
 JSON_FIELDS = ("params", "window_config", "assembly", "state", "tags")
 FROM_BODIES = (
@@ -36,9 +38,11 @@ FROM_BODIES = (
     "messages",
     "tools",
     "reply_hashes",
+    "reply_item_ids",
     "tool_calls",
+    "other_text",
 )
-_MESSAGE_FACTS = ("role", "kind", "hash", "chars", "media", "tool_call_ids", "answers")
+_MESSAGE_FACTS = ("role", "kind", "hash", "chars", "media", "tool_call_ids", "answers", "also_answers")
 _DIGEST_SIZE = 16
 
 
@@ -59,12 +63,16 @@ def to_fields(call: Call) -> dict[str, Any]:
 
 def from_fields(fields: dict[str, Any], decoder: Decoder) -> Call:
     """Checks all that the archive relies on, since a row that it cannot take would hold up the others."""
-    _check_version(fields[MARK])
+    version = _version(fields[MARK])
     given = {name: value for name, value in fields.items() if value is not None}
     sent, received = _body(given.pop("request", None)), _body(given.pop("response", None))
     if sent is not None and received is not None:
         call = _convert({name: value for name, value in given.items() if name not in FROM_BODIES})
-        return _with_bodies(call, sent, received, decoder)
+        if len(call.chunk_sizes) != len(call.chunk_ms) or sum(call.chunk_sizes) != len(received):
+            call = replace(call, chunk_sizes=(), chunk_ms=())  # the stream was edited
+        if version < VERSION:
+            return decoder.upgraded(replace(call, request=sent, response=received))
+        return decoder.with_bodies(call, sent, received)
     if given.get("tier") != "metadata":
         raise BadRecord(f"it has no {'request' if sent is None else 'response'}")
     call = _convert(given)
@@ -72,23 +80,24 @@ def from_fields(fields: dict[str, Any], decoder: Decoder) -> Call:
     return replace(call, messages=messages, tools=call.tools and _textless(call.tools))
 
 
-def _message_fields(message: Message) -> dict[str, Any]:
+def _message_fields(message: StoredMessage) -> dict[str, Any]:
     facts = {name: getattr(message, name) for name in _MESSAGE_FACTS}
     return facts | {"digest": message.digest, "content": message.text}
 
 
-def _textless(message: Message) -> Message:
+def _textless(message: StoredMessage) -> StoredMessage:
     """The longer digest keeps it from standing in for a whole message, as in `without_text`."""
     digest = message.digest[:_DIGEST_SIZE].ljust(_DIGEST_SIZE + 1, b"\0")
-    return Message(digest=digest, **{name: getattr(message, name) for name in _MESSAGE_FACTS})
+    return StoredMessage(digest=digest, **{name: getattr(message, name) for name in _MESSAGE_FACTS})
 
 
-def _check_version(version: Any) -> None:
+def _version(version: Any) -> int:
     number = str(version).removesuffix(".0")  # some tools write every number as a float, or as text
     if not re.fullmatch(r"[1-9][0-9]{0,8}", number):
         raise BadRecord(f"its format, {version!r:.40}, is not a version number")
     if int(number) > VERSION:
         raise BadRecord(f"it has format {version}, and this tapeduck reads up to {VERSION}; upgrade tapeduck")
+    return int(number)
 
 
 def _body(value: Any) -> bytes | None:
@@ -150,12 +159,3 @@ def _check_values(call: Call) -> None:
 
 def _harmless(headers: Headers) -> Headers:
     return tuple(pair for pair in headers if not is_credential(pair[0]))
-
-
-def _with_bodies(call: Call, sent: bytes, received: bytes, decoder: Decoder) -> Call:
-    if len(call.chunk_sizes) != len(call.chunk_ms) or sum(call.chunk_sizes) != len(received):
-        call = replace(call, chunk_sizes=(), chunk_ms=())  # the stream was edited
-    if any(note.startswith("decoding failed") for note in call.notes):
-        opaque = decoder.with_bodies(replace(call, endpoint="other"), sent, received)
-        return replace(opaque, endpoint=call.endpoint)
-    return decoder.with_bodies(call, sent, received)

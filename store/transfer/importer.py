@@ -8,13 +8,12 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 
 from msgspec.structs import replace
 
+from tapeduck.store import unlinked
 from tapeduck.store.archive import Archive
 from tapeduck.store.errors import TapeduckError
-from tapeduck.store.folder import Folder, replacing
 from tapeduck.store.ingest import coordination
 from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.journal.writer import Journal
@@ -64,9 +63,9 @@ def import_sources(
         with archive.journal("import") as journal:
             summary = _Import(archive, journal, reader, on_problem, on_progress).run(sources)
         _settle(archive)
-        if (since := _unlinked_since(archive.folder)) is not None:
-            relink(since)
-            _unlinked_mark(archive.folder).unlink()
+        with unlinked.taken(archive.folder, "import") as since:
+            if since is not None:
+                relink(since)
         return summary
     finally:
         lock.release()
@@ -130,7 +129,7 @@ class _Import:
                 self._unsettled.add(call.call_id)
                 new.append(call)
         if new:
-            _note_unlinked(self._archive.folder, min(call.started_at for call in new))
+            unlinked.note(self._archive.folder, "import", min(call.started_at for call in new))
         for call in new:
             self._journal.add_call(replace(call, source="import"))
         summary.added += len(new)
@@ -152,19 +151,3 @@ def _settle(archive: Archive) -> None:
             raise TapeduckError(
                 f"The import cannot go on: {lag}. Run it again later; nothing is added twice."
             )
-
-
-def _unlinked_mark(folder: Folder) -> Path:
-    """Outlives an import that is killed, so that the next one links its calls."""
-    return folder.run / "import.unlinked"
-
-
-def _unlinked_since(folder: Folder) -> datetime | None:
-    mark = _unlinked_mark(folder)
-    return datetime.fromisoformat(mark.read_text()) if mark.exists() else None
-
-
-def _note_unlinked(folder: Folder, since: datetime) -> None:
-    if (noted := _unlinked_since(folder)) is None or since < noted:
-        with replacing(_unlinked_mark(folder)) as draft:
-            draft.write_text(since.isoformat())

@@ -18,11 +18,16 @@ from tapeduck.store.ids import new_id
 from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.records import Call, Exchange
 from tapeduck.store.transfer.fields import BadRecord
+from tapeduck.store.transfer.log_bodies import (
+    in_own_protocol,
+    media_headers,
+    path_of,
+    response_body,
+    unquoted,
+)
 from tapeduck.store.transfer.times import read_time
-from tapeduck.wire import sse
 from tapeduck.wire.credentials import is_credential, mask_fields
 from tapeduck.wire.jsontext import (
-    NotJSON,
     as_count,
     as_object,
     canonical,
@@ -30,6 +35,7 @@ from tapeduck.wire.jsontext import (
     dumps,
     loads,
     to_column,
+    whole_numbers,
 )
 
 _ALIASES = {
@@ -66,7 +72,6 @@ _DECIMAL = re.compile(r"-?[0-9]{1,15}(\.[0-9]+)?")
 _NOT_LETTERS = re.compile(r"[^a-z]")
 _KNOWN = {name.replace("_", ""): name for name in (*_REQUEST_FIELDS, *_AS_HEADERS, *_OWN_FIELDS, *_ALIASES)}
 _OTHER_NAMES = {alias.replace("_", ""): name for name, aliases in _ALIASES.items() for alias in aliases}
-_WHOLE_RESPONSE = frozenset({"choices", "output", "data", "error"})
 
 NO_TIME = "the log gives no time, so started_at is that of the import"
 _BUILT = "the log holds only the reply, so the response body was built around it"
@@ -125,10 +130,12 @@ class LogReader:
 
     def _call(self, line: _Line, request: dict[str, Any], reply: Any) -> Call:
         known = line.known
-        response, is_built = _response(reply, known)
+        response, is_built = response_body(reply, known)
+        if "messages" in request:
+            request, response = in_own_protocol(request, line.others, response, is_built)
         self._clock += timedelta(microseconds=1)
         history = request.get("messages", request.get("input"))
-        path = _path(request, response)
+        path = path_of(request, response)
         exchange = Exchange(
             call_id=_call_id(line.at, line.digest, len(history) if isinstance(history, list) else 1),
             started_at=(line.at or self._clock).astimezone(UTC),
@@ -136,7 +143,7 @@ class LogReader:
             request_headers=_headers(line),
             request=dumps(request),
             status=known.get("status") or (200 if reply is not None else None),
-            response_headers=_media(response),
+            response_headers=media_headers(response),
             chunks=(response,),
             duration_ms=known.get("duration_ms"),
             ending="complete" if response else "interrupted",
@@ -158,7 +165,7 @@ def _sort_fields(value: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]
                 known[name] = others.pop(key)
     known = {name: field for name, field in known.items() if field is not None or name == "response"}
     known |= {name: _number(known[name]) for name in _NUMBERS if name in known}
-    known |= {name: _whole(known[name]) for name in _IDS if name in known}
+    known |= {name: whole_numbers(known[name]) for name in _IDS if name in known}
     others |= {name: known.pop(name) for name in list(known) if not _is_usable(name, known)}
     return known, _without_credentials(others)
 
@@ -167,16 +174,9 @@ def _number(value: Any) -> Any:
     """Also from text, as a spreadsheet or a logger's formatting leaves it."""
     if isinstance(value, dict):
         return {name: _number(item) for name, item in value.items()}
-    return _whole(float(value) if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()) else value)
-
-
-def _whole(value: Any) -> Any:
-    """With 1 for each 1.0, which JSON tools turn into each other."""
-    if isinstance(value, dict):
-        return {name: _whole(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_whole, value))
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return whole_numbers(
+        float(value) if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()) else value
+    )
 
 
 def _is_usable(name: str, known: dict[str, Any]) -> bool:
@@ -195,9 +195,11 @@ def _is_usable(name: str, known: dict[str, Any]) -> bool:
 
 def _digest(known: dict[str, Any], request: dict[str, Any], at: datetime | None) -> bytes:
     """Ids are made of this. Change it, and every log that was imported before would be added again."""
-    asked = {name: value if name == "messages" else _whole(value) for name, value in request.items()}
+    asked = {name: value if name == "messages" else whole_numbers(value) for name, value in request.items()}
     ids = [str(known.get(name)) for name in _IDS]
-    return blake2b(canonical([asked, _whole(known.get("response")), ids, _instant(at).hex()])).digest()[:16]
+    return blake2b(
+        canonical([asked, whole_numbers(known.get("response")), ids, _instant(at).hex()])
+    ).digest()[:16]
 
 
 def _without_credentials(fields: dict[str, Any]) -> dict[str, Any]:
@@ -210,8 +212,8 @@ def _without_credentials(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _request(known: dict[str, Any]) -> dict[str, Any]:
     request = {name: known[name] for name in _REQUEST_FIELDS if name in known}
-    request |= as_object(_unquoted(known.get("request")))
-    request |= {name: _unquoted(request[name]) for name in ("messages", "tools") if name in request}
+    request |= as_object(unquoted(known.get("request")))
+    request |= {name: unquoted(request[name]) for name in ("messages", "tools") if name in request}
     # What an app passes to the SDK or to LiteLLM, and they do not send.
     client = ("api_key", "api_base", "base_url", "extra_headers", "headers", "timeout")
     request = {name: value for name, value in request.items() if name not in client}
@@ -225,14 +227,6 @@ def _request(known: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(as_object(message).get("role"), str):
             raise BadRecord(f"messages[{position}] is not an object with a role")
     return request
-
-
-def _unquoted(value: Any) -> Any:
-    """Apps often log JSON inside a string."""
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        with suppress(NotJSON):
-            return loads(value)
-    return value
 
 
 def _time(known: dict[str, Any]) -> datetime | None:
@@ -261,49 +255,6 @@ def _is_conversation(known: dict[str, Any], request: dict[str, Any]) -> bool:
     if "response" in known or "error" in known or "messages" not in request:
         return False
     return request["messages"][-1]["role"] == "assistant" or not ({"ts", "turn_id"} & known.keys())
-
-
-def _response(reply: Any, known: dict[str, Any]) -> tuple[bytes, bool]:
-    """The response body, and whether we had to build it."""
-    if reply is None:
-        error = known.get("error")
-        return (dumps({"error": error}), True) if error else (b"", False)
-    if isinstance(reply, str):
-        value = as_object(_unquoted(reply))
-        # A reply may itself be JSON, so only these marks make it a response.
-        is_raw = "request" in known and isinstance(known["request"], str)
-        if is_raw or (_WHOLE_RESPONSE & value.keys() and {"object", "usage"} & value.keys()):
-            return clean(reply).encode(), False
-        reply = {"content": reply}
-    if not isinstance(reply, dict) or not reply.keys() & {
-        *_WHOLE_RESPONSE,
-        "content",
-        "tool_calls",
-        "message",
-    }:
-        raise BadRecord("its response is not text, a message or a whole completion")
-    if _WHOLE_RESPONSE & reply.keys() and "role" not in reply:
-        return dumps(reply), False
-    choice = reply if isinstance(reply.get("message"), dict) else {"message": {"role": "assistant"} | reply}
-    choice = {"index": 0, "finish_reason": known.get("finish_reason")} | choice
-    usage = {"usage": known["usage"]} if "usage" in known else {}
-    return dumps({"object": "chat.completion", "choices": [choice], **usage}), True
-
-
-def _path(request: dict[str, Any], response: bytes) -> str:
-    if "messages" in request:
-        return "/v1/chat/completions"
-    if "input" not in request:
-        return "/v1/completions"
-    value = as_object(_unquoted(response.decode()))
-    if "choices" in value:
-        raise BadRecord("it has an input and no messages, so its response must be a whole Responses object")
-    return "/v1/embeddings" if "data" in value else "/v1/responses"
-
-
-def _media(response: bytes) -> tuple[tuple[str, str], ...]:
-    media = "text/event-stream" if sse.is_stream(response, None) else "application/json"
-    return (("Content-Type", media),) if response else ()
 
 
 def _headers(line: _Line) -> tuple[tuple[str, str], ...]:

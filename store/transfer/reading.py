@@ -86,7 +86,9 @@ class SourceReader:
         from tapeduck.store.transfer.snapshot import read_snapshot
 
         rows = (
-            read_parquet(path) if is_parquet else ((at, to_fields(call)) for at, call in read_snapshot(path))
+            read_parquet(path)
+            if is_parquet
+            else ((at, to_fields(call)) for at, call in read_snapshot(path, self._decoder))
         )
         for number, (self.share, row) in enumerate(rows, start=1):
             yield from _attempt(f"{name}, row {number}", self._row, row)

@@ -4,7 +4,6 @@ It is built as the archiver builds any other, so it holds no byte of a call that
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,15 +14,16 @@ from tapeduck.store.db import database, schema
 from tapeduck.store.db.tables import move_tail
 from tapeduck.store.db.tail import Progress, write_batch
 from tapeduck.store.errors import TapeduckError
-from tapeduck.store.folder import Folder
+from tapeduck.store.folder import FORMAT_VERSION, Folder
+from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.records import Call, Row
 from tapeduck.store.selection import Selection
-from tapeduck.store.transfer.batches import batches
+from tapeduck.store.transfer.batches import BATCH_BYTES, batches
 from tapeduck.store.transfer.fields import BadRecord
 
 _OWN_TABLES = ("call_rows", "pieces", "progress")
 _ROWS_A_BATCH = 1000
-_BATCHES_A_MOVE = 50
+_BATCHES_A_MOVE = 10
 
 
 def write_snapshot(path: Path, calls: Iterable[Call], rows: Iterable[Row]) -> None:
@@ -62,7 +62,7 @@ def side_rows(archive: Archive, selection: Selection) -> Iterator[Row]:
             yield from (Row(name, dict(zip(names, row, strict=True))) for row in rows)
 
 
-def read_snapshot(path: Path) -> Iterator[tuple[float, Call]]:
+def read_snapshot(path: Path, decoder: Decoder) -> Iterator[tuple[float, Call]]:
     """Each call of a stand-alone file or a whole archive, with the share read so far. Neither is changed."""
     with TemporaryDirectory() as scratch:
         folder = Folder.at(path)
@@ -71,9 +71,9 @@ def read_snapshot(path: Path) -> Iterator[tuple[float, Call]]:
             folder.database.symlink_to(path.resolve())
         archive = Archive(folder.root)
         try:
-            total = archive.count(Selection())
+            total, is_older = archive.count(Selection()), database.stored_version(folder) < FORMAT_VERSION
             for number, call in enumerate(archive.calls(), start=1):
-                yield min(1.0, number / max(total, 1)), call
+                yield min(1.0, number / max(total, 1)), decoder.upgraded(call) if is_older else call
         except (TapeduckError, duckdb.Error) as error:
             raise BadRecord(str(error).replace(str(folder.database), "it").rstrip(".")) from None
 
@@ -81,8 +81,15 @@ def read_snapshot(path: Path) -> Iterator[tuple[float, Call]]:
 def _parts(calls: Iterable[Call], rows: Iterator[Row]) -> Iterator[tuple[list[Call], list[Row]]]:
     for batch in batches(calls):
         yield batch, []
-    while some := list(islice(rows, _ROWS_A_BATCH)):
-        yield [], some
+    some: list[Row] = []
+    size = 0
+    for row in rows:
+        some.append(row)
+        size += sum(len(value) for value in row.values.values() if isinstance(value, bytes))
+        if len(some) >= _ROWS_A_BATCH or size >= BATCH_BYTES:
+            yield [], some
+            some, size = [], 0
+    yield [], some
 
 
 def _move(folder: Folder) -> None:

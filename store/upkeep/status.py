@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from tapeduck.store.archive import Archive
-from tapeduck.store.folder import FORMAT_VERSION
+from tapeduck.store.db import database
 from tapeduck.store.ingest import coordination
 from tapeduck.store.journal.writer import Notice, live_writers, notices
 from tapeduck.store.locks import file_holder
 from tapeduck.store.upkeep.sizing import TierSize, measure_tiers
+from tapeduck.wire.registry import sql_names
 
-_UNCOSTED = """
+_UNCOSTED = f"""
     SELECT count(*) - count(input_tokens), count(input_tokens) FROM calls
-    WHERE cost_usd IS NULL AND outcome = 'ok' AND endpoint != 'other'"""
+    WHERE cost_usd IS NULL AND outcome = 'ok' AND endpoint IN {sql_names("can_replay")}"""
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def read_status(archive: Archive) -> Status:
     parts = {"tail": folder.tail, "journal": folder.journal, "cache": folder.cache, "damaged": folder.damaged}
     return Status(
         archive=folder.root,
-        format=FORMAT_VERSION,
+        format=database.stored_version(folder),
         calls=span[0],
         first_call_at=span[1],
         last_call_at=span[2],

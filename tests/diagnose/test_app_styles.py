@@ -44,7 +44,7 @@ def test_a_summary_is_seen_beside_retrieved_context(chats):
     assert why(chats, "Question 1").verdict == "lost_in_summary"
 
 
-@pytest.file.parametrize(
+@pytest.mark.parametrize(
     ("spoil", "kind"),
     [
         (lambda history: history[:3] + history[5:], "message_dropped"),
@@ -81,7 +81,7 @@ def test_context_that_sometimes_stands_before_the_prompt_is_no_lost_prompt(chats
     assert loud(chats) == []
 
 
-@pytest.file.parametrize(
+@pytest.mark.parametrize(
     ("pinned", "window", "expected"),
     [
         (1, {"strategy": "sliding"}, []),
@@ -126,7 +126,7 @@ def test_a_short_message_does_not_split_a_run_of_copies(chats, meta):
     assert loud(chats) == [(0, "message_duplicated")]
 
 
-@pytest.file.parametrize(("text", "severity"), [("好的", "info"), ("我的订单什么时候到", "error")])
+@pytest.mark.parametrize(("text", "severity"), [("好的", "info"), ("我的订单什么时候到", "error")])
 def test_a_chinese_sentence_is_no_interjection(chats, meta, text, severity):
     chats.send([*chats.talk("Ann", 2, meta=meta), user(text), user(text)], "明天。", meta=meta)
     assert chats.found() == [(2, "message_duplicated", severity)]
@@ -156,7 +156,7 @@ def test_a_chore_after_each_turn_is_known_by_its_repeats(chats):
     assert loud(chats) == []
 
 
-@pytest.file.parametrize(("meta", "expected"), [({}, []), (META, [(3, "history_clipped")])])
+@pytest.mark.parametrize(("meta", "expected"), [({}, []), (META, [(3, "history_clipped")])])
 def test_the_end_of_an_old_conversation_may_be_recalled_in_a_new_one(chats, meta, expected):
     history = chats.talk("Ann", 3, meta=meta)
     chats.send([PROMPT, *history[-4:], user("A new matter today.")], "Go on.", at=24 * HOUR, meta=meta)
@@ -185,7 +185,7 @@ def test_why_names_a_revision_that_went_back_several_turns(chats):
     assert (trace.cause, trace.finding.kind) == ("bug", "stale_history")
 
 
-@pytest.file.parametrize("is_retrieved", [True, False])
+@pytest.mark.parametrize("is_retrieved", [True, False])
 def test_a_lost_prompt_is_seen_though_other_system_messages_stay(chats, meta, is_retrieved):
     def build(history):
         note = system(f"Context {len(history) * is_retrieved}, about the customer.")

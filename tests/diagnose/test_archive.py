@@ -81,7 +81,7 @@ def fall_behind(cache, spare):
     shutil.copytree(spare, cache)
 
 
-@pytest.file.parametrize("mishap", [keep, lose, damage, fall_behind])
+@pytest.mark.parametrize("mishap", [keep, lose, damage, fall_behind])
 def test_links_and_reported_faults_survive(archive, chats, tmp_path, mishap):
     chats.talk("Ann", 7, build=last(5))
     record(archive, chats.exchanges[:2])

@@ -24,7 +24,7 @@ def test_a_limit_is_reported_once_with_the_version_that_brought_it(chats, meta):
     assert "from v1" in finding.detail
 
 
-@pytest.file.parametrize(
+@pytest.mark.parametrize(
     ("window", "expected"),
     [
         ({"strategy": "sliding", "max_messages": 5}, []),
@@ -116,7 +116,7 @@ def race(chats, meta):
     return history, *tabs
 
 
-@pytest.file.parametrize("winner", [0, 1])
+@pytest.mark.parametrize("winner", [0, 1])
 def test_two_tabs_lose_an_update_whichever_wins(chats, meta, winner):
     history, *tabs = race(chats, meta)
     chats.talk("Ann", 2, history=history + tabs[winner], meta=meta)
@@ -171,7 +171,7 @@ def test_a_title_call_is_cleared_once_the_conversation_passes_it_by(chats, meta)
     assert chats.found() == []
 
 
-@pytest.file.parametrize(
+@pytest.mark.parametrize(
     ("after", "severity", "key"),
     [
         ({"customer": {"id": 1}, "cart": {"a": 1}}, "warning", "step"),

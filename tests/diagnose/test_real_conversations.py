@@ -10,7 +10,7 @@ from tests.diagnose.habits import HABITS
 from tests.diagnose.scoring import run_healthy, run_planted
 from tests.support import traffic
 
-NAMINGS = pytest.file.parametrize("named", [True, False], ids=["with ids", "without ids"])
+NAMINGS = pytest.mark.parametrize("named", [True, False], ids=["with ids", "without ids"])
 
 
 @NAMINGS

@@ -43,7 +43,7 @@ def test_a_fact_that_is_still_there_was_ignored(chats):
     assert why(chats, "B-99").verdict == "never_sent"
 
 
-@pytest.file.parametrize(
+@pytest.mark.parametrize(
     ("meta", "cause"),
     [
         (META, "bug"),
@@ -80,7 +80,7 @@ def test_a_chained_request_holds_what_the_provider_does(chats):
     assert (why(chats).verdict, why(chats, "rule 7").verdict) == ("present", "dropped")
 
 
-@pytest.file.parametrize("form", [system, user, assistant])
+@pytest.mark.parametrize("form", [system, user, assistant])
 def test_a_summary_that_lost_the_fact_is_traced_to_its_call(archive, chats, run, form):
     history = chats.talk("Ann", 3, history=opened(chats), meta=META)
     writer = chats.send([user(f"Summarise: {history[1:5]}")], SUMMARY)

@@ -18,7 +18,7 @@ from tapeduck.store.ingest import coordination
 from tests.formats.test_released_archives import read_views
 from tests.store.test_archive import ODD_BODIES, RESPONSES_BODIES
 from tests.store.test_journal import begin, write_calls
-from tests.support import traffic
+from tests.support import messages, traffic
 from tests.support.processes import TAPEDUCK
 
 HERE = Path(__file__).parent
@@ -49,6 +49,7 @@ def main():
         odd = [traffic.exchange(body, b"\xff") for body in ODD_BODIES]
         odd += [traffic.exchange(body, b"{}", path="/v1/responses") for body in RESPONSES_BODIES]
         traffic.record(archive, [*odd, traffic.chat([traffic.user("Not kept")], tier="metadata")])
+        traffic.record(archive, messages.tool_loop("ann"))
         asyncio.run(leave_a_journal(archive))
         for part in (archive.folder.run, archive.folder.cache):
             shutil.rmtree(part)

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tapeduck.testing import Playback
-from tapeduck.wire.reply import read_reply
+from tapeduck.wire.decoding import read_reply
 from tests.playback.support import ask, calls, post, said, sdk, streamed
 from tests.support import corpus, traffic
 
@@ -52,9 +52,9 @@ def test_every_real_reply_says_the_same_in_the_other_form(provider_exchanges):
         for row, call in zip(rows, server.recordings, strict=True):
             request = json.loads(row["request"])
             request |= {"stream": not request.get("stream"), "stream_options": {"include_usage": True}}
-            reply = read_reply(call.endpoint, post(server, request, call.path)[2])
+            reply = read_reply(call.protocol, post(server, request, call.path)[2])
             assert reply.streamed == request["stream"]
-            assert facts(reply) == facts(read_reply(call.endpoint, call.response)), row["group"]
+            assert facts(reply) == facts(read_reply(call.protocol, call.response)), row["group"]
 
 
 def test_the_sdk_can_stream_every_real_plain_reply_of_openai(provider_exchanges):

@@ -3,9 +3,9 @@ import gzip
 import pytest
 
 from tapeduck.proxy.playback.matching import Matcher
-from tapeduck.proxy.playback.paths import parse_path, write_path
 from tapeduck.proxy.playback.recordings import Recordings
 from tapeduck.store.errors import UsageError
+from tapeduck.wire.paths import parse_path, write_path
 from tests.playback.support import calls
 from tests.support.traffic import assistant, exchange, system, user
 

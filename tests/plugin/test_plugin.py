@@ -187,3 +187,15 @@ def test_assert_identical_sees_even_a_change_of_spacing():
         server.assert_identical(0, server.calls[1])
         with pytest.raises(AssertionError, match="part at byte"):
             server.assert_identical(0, 2)
+
+
+def test_the_anthropic_sdk_is_pointed_at_playback_too(run_pytest):
+    Path("test_app.py").write_text("""
+import anthropic
+
+def test_it(playback):
+    playback.script("Hello.")
+    reply = anthropic.Anthropic().messages.create(model="m", max_tokens=9, messages=[])
+    assert reply.content[0].text == "Hello."
+""")
+    assert "1 passed" in run_pytest()

@@ -127,3 +127,28 @@ async def test_a_refused_handshake_is_relayed_and_recorded(proxy, gateway, clien
         await client.ws_connect((await proxy()).url + "/v1/realtime")
     (call,) = await recorded()
     assert (call.status, call.error) == (401, "Wrong key")
+
+
+async def test_the_response_that_a_steer_starts_is_a_call_of_its_own(proxy, gateway, client, recorded):
+    async def answer(socket, frame, request):
+        if json.loads(frame.data)["type"] == "response.create":
+            await socket.send_json(events("FIRST", None)[0])
+            return
+        await socket.send_json({"type": "response.steer.accepted", "steer": {"id": "s1"}})
+        for event in [*events("FIRST", None)[1:], *events("SECOND", None)]:
+            await socket.send_json(event)
+
+    gateway.answer = serve_socket(answer)
+    async with client.ws_connect((await proxy()).url + "/v1/responses") as socket:
+        await socket.send_json(create("one"))
+        await socket.receive_json()
+        await socket.send_json({"type": "response.steer", "previous_response_id": "r1", "input": "shorter"})
+        for _ in range(6):
+            await socket.receive_json()
+
+    whole, *calls = await recorded(3)
+    assert b"response.steer.accepted" in whole.response
+    assert [(c.messages[0].text, c.reply_text, c.input_tokens, c.previous_response_id) for c in calls] == [
+        ("one", "FIRST", 7, None),
+        ("shorter", "SECOND", 7, "r1"),
+    ]

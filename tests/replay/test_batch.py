@@ -30,7 +30,10 @@ def test_a_dry_run_counts_and_neither_sends_nor_writes(archive, gateway, replay,
 
     skipped = {"only part of it was recorded": 1}
     expected = {"calls": 6, "requests": 4, "input_tokens": 48, "output_tokens": 20, "skipped": skipped}
-    assert models == {"dear": expected | {"cost_usd": 20}, "unpriced": expected | {"cost_usd": None}}
+    assert models == {
+        "dear": expected | {"cost_usd": 20, "unpriced_requests": 0},
+        "unpriced": expected | {"cost_usd": None, "unpriced_requests": 4},
+    }
     assert "$20.00" in command("replay", "--model", "dear", "--dry-run").stdout
     assert not gateway.seen
     command("runs", status=3)

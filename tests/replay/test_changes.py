@@ -9,6 +9,7 @@ from aiohttp import web
 
 from tapeduck.replay.lineage import whole_history
 from tapeduck.replay.window import Policy, cut, tokens
+from tapeduck.wire.registry import named
 from tests.replay.scripts import (
     answering,
     counts,
@@ -36,8 +37,13 @@ def conversation(gateway, messages, name="c", keep=None):
     ]
 
 
+def typed(items):
+    return [named("responses").read_message(item) for item in items]
+
+
 def contents(messages):
-    return " ".join(message["content"] or "-" for message in messages)
+    items = [message if isinstance(message, dict) else message.raw for message in messages]
+    return " ".join(item["content"] or "-" for item in items)
 
 
 def test_edits_reach_the_candidate_in_either_api_but_not_the_control(archive, gateway, replay):
@@ -90,7 +96,7 @@ def test_embeddings_go_only_to_the_same_model(archive, gateway, replay):
     ],
 )
 def test_what_each_policy_keeps(spec, pins, kept):
-    assert contents(cut(Policy.parse(spec, pins), exchanges(4)[:-1]).kept) == kept
+    assert contents(cut(Policy.parse(spec, pins), typed(exchanges(4)[:-1])).kept) == kept
 
 
 def test_hybrid_retrieves_the_turn_that_the_question_is_about():
@@ -100,7 +106,7 @@ def test_hybrid_retrieves_the_turn_that_the_question_is_about():
         *exchanges(5),
         user("What is my cat called?"),
     ]
-    found = cut(Policy.parse("hybrid:1"), turns)
+    found = cut(Policy.parse("hybrid:1"), typed(turns))
     assert contents(found.kept) == "My cat is called Tom. Noted. What is my cat called?"
     assert len(found.to_summarise) == 6
 
@@ -109,16 +115,16 @@ def test_parallel_responses_calls_stay_with_their_reasoning_and_results():
     made = [{"type": "function_call", "call_id": n, "name": "f", "arguments": "{}"} for n in "ab"]
     results = [{"type": "function_call_output", "call_id": n, "output": "ok"} for n in "ab"]
     block = [{"type": "reasoning"}, *made, *results]
-    assert cut(Policy.parse("sliding:1"), [user("q"), *block]).kept == block
+    assert cut(Policy.parse("sliding:1"), typed([user("q"), *block])).kept == typed(block)
 
 
 @pytest.mark.parametrize("spec", ["sliding:1", "sliding:4", "truncate:600", "hybrid:3"])
 def test_no_real_tool_call_is_parted_from_its_result(agent_conversations, spec):
     for asked, _ in (turn for one in agent_conversations[:15] for turn in corpus.turns(one)):
-        kept = cut(Policy.parse(spec, ["reservation_id"] * (spec == "sliding:4")), asked[1:]).kept
-        made = [call["id"] for message in kept for call in message.get("tool_calls") or []]
-        assert made == [message["tool_call_id"] for message in kept if message["role"] == "tool"]
-        assert kept[-1] is asked[-1]
+        kept = cut(Policy.parse(spec, ["reservation_id"] * (spec == "sliding:4")), typed(asked[1:])).kept
+        made = [call["id"] for message in kept for call in message.raw.get("tool_calls") or []]
+        assert made == [message.raw["tool_call_id"] for message in kept if message.role == "tool"]
+        assert kept[-1].raw is asked[-1]
         assert spec != "truncate:600" or tokens(kept) <= 600 or len(kept) <= 2
 
 
@@ -127,14 +133,16 @@ def test_real_histories_are_restored_from_any_sliding_window(agent_conversations
     for one in agent_conversations[:25]:
         parent = None
         for asked, reply in corpus.turns(one):
-            lineage = whole_history([asked[0], *asked[1:][-keep:]], parent)
+            lineage = whole_history(typed([asked[0], *asked[1:][-keep:]]), parent)
             assert contents(lineage.turns) == contents(asked[1:])
-            parent = lineage.followed_by([reply])
+            parent = lineage.followed_by(typed([reply]))
 
 
 def test_an_apps_own_summary_gives_way_to_what_it_summarised():
-    parent = whole_history([system("S"), *exchanges(3)[:-1]], None).followed_by([assistant("a3")])
-    lineage = whole_history([system("S"), system("summary"), assistant("a3"), user("q4")], parent)
+    parent = whole_history(typed([system("S"), *exchanges(3)[:-1]]), None).followed_by(
+        typed([assistant("a3")])
+    )
+    lineage = whole_history(typed([system("S"), system("summary"), assistant("a3"), user("q4")]), parent)
     assert contents(lineage.instructions + lineage.turns) == "S q1 a1 q2 a2 q3 a3 q4"
 
 

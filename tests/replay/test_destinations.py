@@ -49,7 +49,7 @@ async def test_the_same_upstream_gets_the_recorded_headers_and_query(gateway, se
     await send(azure_call(gateway))
     [seen] = gateway.seen
     assert seen.path == "/v1/openai/deployments/new/chat/completions?api-version=2024-10-21"
-    assert passed_on(seen) == {"X-Route", "OpenAI-Project"}
+    assert passed_on(seen) == {"X-Route"}  # a project belongs to the recorded key
     assert seen.header("authorization") == f"Bearer {KEY}"
 
 

@@ -10,17 +10,18 @@ from hypothesis import strategies as st
 from tapeduck.replay.diff.stance import is_refusal
 from tapeduck.replay.diff.verdict import compare, compare_embeddings
 from tapeduck.replay.diff.words import word_diff
-from tapeduck.store.records import ToolCall
+from tapeduck.wire.message import Message, Text, ToolUse
+from tapeduck.wire.registry import CHAT, named
 from tapeduck.wire.reply import Reply
 
 
 def said(text=None, **fields):
-    return Reply(text=text, **fields)
+    return Reply(choices=((Message("assistant", (Text(text or ""),)),),), **fields)
 
 
 def called(*calls, text=None):
-    made = (ToolCall(f"id{id(calls)}", name, a if isinstance(a, str) else json.dumps(a)) for name, a in calls)
-    return Reply(text=text, tool_calls=tuple(made))
+    made = (ToolUse(f"id{id(calls)}", name, a if isinstance(a, str) else json.dumps(a)) for name, a in calls)
+    return Reply(choices=((Message("assistant", (Text(text or ""), *made)),),))
 
 
 @pytest.mark.parametrize(
@@ -209,10 +210,12 @@ def test_what_no_longer_fits_its_schema_is_flagged():
         "properties": {"n": {"$ref": "#/$defs/n"}},
         "$defs": {"n": {"type": "integer"}},
     }
-    request = {
-        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
-        "tools": [{"type": "function", "name": "f", "parameters": schema}],
-    }
+    request = CHAT.read_options(
+        {
+            "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+            "tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}],
+        }
+    )
     [reason] = compare(said('{"n": 1}'), said('{"n": "1"}'), request, ignore=["n"]).reasons
     assert reason == "the reply no longer fits its schema (n: '1' is not of type 'integer')"
     assert (
@@ -221,7 +224,8 @@ def test_what_no_longer_fits_its_schema_is_flagged():
 
 
 def test_a_remote_schema_is_never_fetched(gateway):
-    request = {"tools": [{"name": "f", "parameters": {"$ref": f"{gateway.url}/schema.json"}}]}
+    tool = {"type": "function", "name": "f", "parameters": {"$ref": f"{gateway.url}/schema.json"}}
+    request = named("responses").read_options({"tools": [tool]})
     assert compare(called(("f", {})), called(("f", {})), request).verdict == "same"
     assert not gateway.seen
 

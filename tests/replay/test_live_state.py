@@ -3,7 +3,7 @@
 import pytest
 
 from tapeduck.replay.draft import Skip
-from tapeduck.wire.messages import content_of
+from tapeduck.wire.registry import named
 from tests.replay.scripts import answering, counts, output_message, response, responses_call
 from tests.support import traffic
 from tests.support.traffic import user
@@ -15,7 +15,7 @@ def polite_model(gateway):
 
 
 def texts(seen):
-    return [content_of(item)[0] for item in seen.json["input"]]
+    return [named("responses").read_message(item).text for item in seen.json["input"]]
 
 
 def turn(gateway, number, **request):

@@ -16,6 +16,8 @@ from tapeduck.replay.sending.quirks import Refusal, fix_for
 from tapeduck.replay.sending.safety import make_safe
 from tapeduck.replay.sending.targets import Gateway, Target
 from tapeduck.wire.jsontext import dumps
+from tapeduck.wire.message import Message
+from tapeduck.wire.registry import CONVERSATIONAL
 from tapeduck.wire.reply import Reply
 
 WORDS = st.sampled_from(
@@ -28,6 +30,10 @@ WORDS = st.sampled_from(
         "function_call",
         "function_call_output",
         "reasoning",
+        "tool_use",
+        "tool_result",
+        "shell_call",
+        "image",
         "\ud800",
     ]
 )
@@ -40,21 +46,22 @@ VALUES = st.recursive(
     max_leaves=4,
 )
 ITEMS = st.lists(st.dictionaries(KEYS, WORDS | VALUES, max_size=4) | VALUES, max_size=4)
-REFUSAL = Refusal(404, "unsupported role system, tool call id, reasoning_content missing")
+REFUSAL = Refusal(404, "unsupported role system, tool call id, reasoning_content missing, thought signature")
 OPTIONS = Options(system_prompt="new", fields=(("text.verbosity", "low"),))
 TARGET = Target(gateway=Gateway("unused"), model="new")
 
 
-@given(st.sampled_from(["chat", "responses"]), ITEMS, VALUES)
-def test_every_step_copes_with_any_json(endpoint, items, other):
+@given(st.sampled_from(CONVERSATIONAL), st.sampled_from(CONVERSATIONAL), ITEMS, VALUES)
+def test_every_step_copes_with_any_json(protocol, other_protocol, items, other):
     body = {"messages": items, "input": items, "text": other, "tool_choice": other, "response_format": other}
-    draft, reply = Draft(endpoint, body), Reply(text="a", items=Draft("chat", body).items)
-    whole_history(draft.items, whole_history(draft.items[:2], None).followed_by(reply.items))
-    window.cut(window.Policy.parse("hybrid:1", ["user"]), draft.items)
+    draft = Draft(protocol.name, body | {"system": other})
+    reply = Reply(choices=((Message.of("assistant", "a"), *draft.messages),))
+    whole_history(draft.messages, whole_history(draft.messages[:2], None).followed_by([*reply.messages]))
+    window.cut(window.Policy.parse("hybrid:1", ["user"]), draft.messages)
     prompts.judge_requests(draft, reply, reply)
-    assert compare(reply, reply, body | {"tools": other}).verdict == "same"
+    assert compare(reply, reply, protocol.read_options(body | {"tools": other})).verdict == "same"
     chain, fixes = Chain(), []
-    chain.remember(draft, reply, Reply(text="b"))
+    chain.remember(draft, reply, Reply(choices=((Message.of("assistant", "b"),),)))
     with suppress(Skip):
         draft = make_safe(
             edit(chain.continued(draft), OPTIONS, is_control=False), TARGET, allow_hosted_tools=False
@@ -62,4 +69,4 @@ def test_every_step_copes_with_any_json(endpoint, items, other):
         while fix := fix_for(REFUSAL, draft, fixes):
             fixes.append(fix)
             draft = fix.apply(draft)
-        assert dumps(draft.body)
+        assert dumps(draft.translated(other_protocol).body)

@@ -266,7 +266,8 @@ async def test_a_hopeless_target_halts_at_once(gateway, send, error, said):
     answering(gateway, lambda body: refusal(**error))
     with pytest.raises(Halt, match=said):
         await send(*questions(gateway, 3))
-    assert len(gateway.seen) == 1
+    others = ["/v1/responses", "/v1/messages"] if said == "Check the URL" else []
+    assert [seen.path for seen in gateway.seen] == ["/v1/chat/completions", *others]
 
 
 async def test_a_closed_port_halts(gateway, send):

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.pricing import Pricing
-from tapeduck.store.records import ToolCall
 from tapeduck.store.settings import ModelFacts
 from tapeduck.wire import sse
 from tapeduck.wire.compression import zstd
 from tapeduck.wire.frame import Frame, join
+from tapeduck.wire.message import ToolCall
 from tests.support.traffic import assistant, chat, completion, delta, event, exchange, stream, user
 
 ASK = {"model": "gpt-4o", "messages": [user("Hi")]}

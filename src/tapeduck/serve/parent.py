@@ -16,7 +16,7 @@ from tapeduck.serve.logs import Log
 from tapeduck.serve.worker import check_git_dir, router_for, running_worker
 from tapeduck.store.db import database, schema
 from tapeduck.store.errors import UsageError
-from tapeduck.store.folder import Folder
+from tapeduck.store.folder import FORMAT_VERSION, Folder
 from tapeduck.store.ingest import coordination
 from tapeduck.store.journal.writer import live_writers
 from tapeduck.store.privacy.salt import configured_salt
@@ -52,7 +52,7 @@ def _prepare(folder: Folder, config: Config) -> None:
         with coordination.archiver_lock(folder).attempt() as mine, suppress(database.Busy):
             if mine and not folder.database.exists():
                 database.create(folder.database, folder.tail)
-            elif mine:
+            elif mine and database.stored_version(folder, 0.5) == FORMAT_VERSION:
                 with database.writing(folder, 0.5) as connection:
                     schema.install_views(connection, folder.tail)
     except (OSError, duckdb.IOException) as error:
@@ -98,6 +98,7 @@ def _announce(config: Config, url: str) -> None:
         log.info("Point base_url at %s/v1 to reach %s", url, config.upstream)
     for name, upstream in config.upstreams.items():
         log.info("Point base_url at %s/u/%s/v1 to reach %s", url, name, upstream.url)
+    log.info("Anthropic's SDK takes the same base_url without its /v1.")
 
 
 def _give_up() -> None:

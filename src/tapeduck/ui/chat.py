@@ -1,18 +1,43 @@
 """One branch of a conversation as a chat, with each message once. Pure."""
 
-import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
-from tapeduck.diagnose.explain.tree import Tree, Turn, message_text
-from tapeduck.store.records import Call, Message
-from tapeduck.wire.messages import RESULT, SILENT, SYSTEM, TOOL_CALL, USER
+from tapeduck.diagnose.explain.tree import Tree, Turn
+from tapeduck.store.records import Call
+from tapeduck.wire.meaning import REPLY, RESULT, SYSTEM, USER
+from tapeduck.wire.message import (
+    Media,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    ToolResult,
+    ToolUse,
+    as_plain_text,
+)
+from tapeduck.wire.stored import restore
 
 _LONGEST = 50_000
-_STYLES = {SYSTEM: "system", USER: "user", RESULT: "result", SILENT: "system"}
-_WRITTEN_CALL = re.compile(r"^→ ([^\s(]+)\(", re.MULTILINE)
+_STYLES = {SYSTEM: "system", USER: "user", RESULT: "result"}
+_PARALLEL_CALLS = 64
+"""How far back a result's call is looked for."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """A part of a message, ready to be shown."""
+
+    label: str | None
+    """None for words that are said. Anything else is folded, under this label."""
+    text: str
+    name: str = ""
+    left_out: int = 0
+    """How many characters are too many for a page."""
 
 
 @dataclass(frozen=True)
@@ -22,12 +47,9 @@ class Bubble:
     number: int
     role: str
     style: str
-    text: str | None
-    """None where it was not kept."""
-    tool_calls: Sequence[tuple[str, str]]
+    blocks: Sequence[Block] | None
+    """None where its text was not kept."""
     chars: int
-    left_out: int
-    """How many characters are too many for a page."""
     badge: str | None = None
 
 
@@ -101,25 +123,76 @@ def turn_views(tree: Tree, path: Sequence[int]) -> list[TurnView]:
 def line_bubble(tree: Tree, turn: Turn, number: int) -> Bubble:
     line = tree.lines[number]
     badge = "foreign" if line.is_foreign else "summary" if number in turn.summary else None
-    return _bubble(number, line.role, line.hash[0], line.text, line.chars, badge)
+    earlier = (
+        (tree.lines[n] for n in reversed(turn.sent[: turn.sent.index(number)]))
+        if line.hash[0] == RESULT and number in turn.sent
+        else ()
+    )
+    names = tool_names(message for before in islice(earlier, _PARALLEL_CALLS) for message in before.messages)
+    return _bubble(number, line.role, line.hash[0], line.messages, line.chars, names, badge)
 
 
-def message_bubble(position: int, message: Message) -> Bubble:
-    role = message.kind if message.hash[0] == SILENT and message.kind != "message" else message.role
-    return _bubble(position, role, message.hash[0], message_text(message), message.chars, None)
+def request_bubbles(call: Call) -> list[Bubble]:
+    typed = [restore(call.protocol, stored) for stored in call.messages]
+    names = tool_names(filter(None, typed))
+    return [
+        _bubble(at, stored.role, stored.hash[0], [message] if message else [], stored.chars, names)
+        for at, (stored, message) in enumerate(zip(call.messages, typed, strict=True))
+    ]
 
 
-def _bubble(number: int, role: str, voice: str, text: str | None, chars: int, badge: str | None) -> Bubble:
-    left_out = max(len(text or "") - _LONGEST, 0)
-    text = text and text[:_LONGEST]
-    calls: list[tuple[str, str]] = []
-    if text and voice == TOOL_CALL:
-        text, *rest = _WRITTEN_CALL.split(text)
-        text = text.rstrip()
-        calls = [
-            (name, tail.rstrip().removesuffix(")")) for name, tail in zip(rest[::2], rest[1::2], strict=True)
-        ]
-    return Bubble(number, role, _STYLES.get(voice, "assistant"), text, calls, chars, left_out, badge)
+def reply_bubbles(call: Call) -> list[Bubble]:
+    choices = call.reply().choices
+    numbered = [(at, message) for at, choice in enumerate(choices) for message in choice]
+    names = tool_names(message for _, message in numbered)
+    return [
+        _bubble(number, "assistant", REPLY, [message], 0, names, "choice" if at else None)
+        for number, (at, message) in enumerate(numbered)
+    ]
+
+
+def tool_names(messages: Iterable[Message]) -> dict[str | None, str]:
+    """By the id of each tool use. Of two with one id, the first is meant."""
+    uses = [part for message in messages for part in message.parts if isinstance(part, ToolUse)]
+    return {use.id: use.name or "" for use in reversed(uses)}
+
+
+def _bubble(
+    number: int,
+    role: str,
+    voice: str,
+    messages: Sequence[Message],
+    chars: int,
+    names: dict[str | None, str],
+    badge: str | None = None,
+) -> Bubble:
+    style, names = _STYLES.get(voice, "assistant"), names | tool_names(messages)
+    parts = [part for message in messages for part in message.readable_parts]
+    blocks = [_block(part, role if style == "system" else None, names) for part in parts]
+    return Bubble(number, role, style, blocks if messages else None, chars, badge)
+
+
+def _block(part: Part, words_label: str | None, names: dict[str | None, str]) -> Block:
+    label: str | None = type(part).__name__.lower()
+    text, name = as_plain_text(part), ""
+    match part:
+        case Text():
+            label = words_label
+        case Reasoning():
+            text = text or "The provider gives it only encrypted."
+        case ToolUse():
+            label = "hosted tool call" if part.kind == "hosted" else "tool call"
+            text, name = part.arguments or "", ".".join(filter(None, [part.namespace, part.name]))
+        case ToolResult():
+            label, name = (
+                "tool error" if part.is_error else "tool result",
+                names.get(part.id) or part.id or "",
+            )
+        case Media():
+            label = part.kind
+        case Opaque():
+            label = part.kind
+    return Block(label, text[:_LONGEST], name, max(len(text) - _LONGEST, 0))
 
 
 def _side_calls(tree: Tree, path: Sequence[int]) -> dict[int, list[Call]]:

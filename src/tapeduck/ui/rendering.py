@@ -45,11 +45,12 @@ def round_money(amount: float) -> str:
     return f"${Decimal(f'{amount:.2g}'):,f}"
 
 
-def money(amount: float | None) -> str:
-    """One call may cost a hundredth of a cent."""
+def money(amount: float | None, unpriced: int = 0) -> str:
+    """One call may cost a hundredth of a cent. `unpriced` is the number of calls that a sum leaves out."""
     if amount is None:
         return UNKNOWN
-    return round_money(amount) if 0 < amount < 0.001 else wording.dollars(amount)
+    written = round_money(amount) if 0 < amount < 0.001 else wording.dollars(amount)
+    return f"{written} + {unpriced:,} with no price" if unpriced else written
 
 
 def duration(ms: float | None) -> str:

@@ -14,7 +14,8 @@ ORDER BY id;
 
 INSERT INTO fresh.store.pieces
 SELECT * REPLACE (
-    -id AS id, digest || '\x00'::BLOB AS digest, NULL AS raw, NULL AS text, false AS plain, NULL AS repaired
+    -id AS id, digest || '\x00'::BLOB AS digest, NULL AS raw, NULL AS text, false AS plain, NULL AS repaired,
+    NULL AS other_text
 )
 FROM source_pieces
 WHERE -id IN (FROM needed EXCEPT SELECT id FROM fresh.store.pieces)

@@ -5,6 +5,11 @@
 CREATE OR REPLACE TEMP TABLE dropped AS
 SELECT call_id FROM named
 UNION
+-- So is a call that only fetches one of their responses.
+SELECT call_id FROM store.all_call_rows
+WHERE contains(path, response_id)
+    AND response_id IN (SELECT response_id FROM store.all_call_rows SEMI JOIN named USING (call_id))
+UNION
 SELECT call_id FROM store.all_call_rows
 WHERE conversation_id IN (
     SELECT conversation_id FROM store.all_call_rows
@@ -42,7 +47,8 @@ CREATE OR REPLACE TEMP TABLE secrets AS
 SELECT hash FROM said WHERE theirs EXCEPT SELECT hash FROM said WHERE NOT theirs;
 
 CREATE OR REPLACE TEMP VIEW texts_of_others AS
-SELECT id, hash, role, text, hash IN (SELECT hash FROM said WHERE NOT theirs) AS is_said
+SELECT id, hash, role, text, answers IS NOT NULL AS is_result,
+    hash IN (SELECT hash FROM said WHERE NOT theirs) AS is_said
 FROM store.piece_texts WHERE id IN (SELECT id FROM sent WHERE NOT theirs);
 
 -- The secrets that are long enough to be recognised inside other text, also as JSON would escape them.
@@ -77,7 +83,7 @@ WITH leaked AS (
     SELECT id FROM texts_of_others SEMI JOIN secrets USING (hash)
     UNION
     SELECT id FROM texts_of_others JOIN quotes ON contains(text, quote)
-    WHERE NOT is_said OR role NOT IN ('user', 'assistant') OR (role = 'user' AND (
+    WHERE NOT is_said OR role NOT IN ('user', 'assistant') OR is_result OR (role = 'user' AND (
         length(quote) >= 60
         OR regexp_matches(text[:instr(text, quote) - 1], '[\n:>"''\]*-] *$')
     ))

@@ -22,7 +22,9 @@ SELECT * REPLACE (
     NULL AS state,
     [-id FOR id IN message_ids] AS message_ids,
     -tools_id AS tools_id,
-    [{'id': made.id, 'name': made.name, 'arguments': NULL} FOR made IN tool_calls] AS tool_calls,
+    [struct_update(made, arguments := NULL::VARCHAR, output := NULL::VARCHAR) FOR made IN tool_calls]
+        AS tool_calls,
+    NULL AS other_text,
     NULL AS frame,
     NULL AS separator,
     NULL AS response,

@@ -3,12 +3,12 @@
 import re
 
 from tapeduck.diagnose.explain.bisect import Point, Probe, Prober
-from tapeduck.replay.draft import Draft, Item, Skip
+from tapeduck.replay.draft import Draft, Skip
 from tapeduck.replay.sending.sender import Sender
 from tapeduck.store.archive import Archive
 from tapeduck.store.errors import Inconclusive, TapeduckError
 from tapeduck.store.ids import short_id
-from tapeduck.wire.messages import strip_thinking
+from tapeduck.wire.message import Message, strip_thinking
 
 
 def prober(archive: Archive, sender: Sender, model: str | None, ask: str, expect: re.Pattern[str]) -> Prober:
@@ -32,6 +32,6 @@ def prober(archive: Archive, sender: Sender, model: str | None, ask: str, expect
 
 def _with_question(draft: Draft, point: Point, ask: str) -> Draft:
     if point.reply is not None:
-        more: list[Item] = [{"role": "assistant", "content": point.reply}, {"role": "user", "content": ask}]
-        draft = draft.with_items(draft.items + more).without("tool_choice")
+        more = [Message.of("assistant", point.reply), Message.of("user", ask)]
+        draft = draft.with_messages(draft.messages + more).without("tool_choice")
     return draft.with_fields(temperature=0)

@@ -57,7 +57,7 @@ def _print_table(archive: "Archive", selection: "Selection") -> None:
                 "call": short_id(call.call_id),
                 "started": f"{call.started_at.astimezone():%m-%d %H:%M:%S}",
                 "conversation": printable(short_id(call.conversation_id or ""), one_line=True),
-                "model": excerpt(call.model or (call.path if call.endpoint == "other" else "?"), 24),
+                "model": excerpt(call.model or ("?" if call.protocol.can_replay else call.path), 24),
                 "outcome": call.outcome,
                 "tokens": ""
                 if call.input_tokens is None

@@ -43,7 +43,9 @@ def _tools_file(context: click.Context, option: click.Parameter, path: str | Non
     tools = value.get("tools") if isinstance(value, dict) else value
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise click.BadParameter(f"{path} should hold a JSON array of tools, as a request does.")
-    if bare := next((tool["name"] for tool in tools if "name" in tool and "type" not in tool), None):
+    if bare := next(
+        (tool["name"] for tool in tools if tool.keys() & {"name", "type", "input_schema"} == {"name"}), None
+    ):
         raise click.BadParameter(f'{path}: the tool {bare!r} has no type. Add "type": "function".')
     if mask_fields(text.encode()) != text.encode():
         raise click.BadParameter(f"{path} holds a credential, which would be stored with the run.")
@@ -62,6 +64,17 @@ def _fields(
         if mask_fields(written := json.dumps({path.rpartition(".")[2]: value}).encode()) != written:
             raise click.BadParameter(f"{path} holds a credential, which would be stored with the run.")
     return fields
+
+
+def _paths(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    from tapeduck.wire.paths import NotAPath, parse_path
+
+    try:
+        for text in given:
+            parse_path(text)
+    except NotAPath as error:
+        raise click.BadParameter(str(error)) from None
+    return given
 
 
 def _json_or_text(text: str) -> Any:
@@ -113,7 +126,12 @@ _FLAGS = (
     click.option("--window", metavar="SPEC", help="full, sliding:K, truncate:TOKENS, summary:K or hybrid:K."),
     _repeatable("--pin", "pins", metavar="REGEX", text="Keep matching messages under any --window."),
     click.option("--chain", is_flag=True, help="Feed the candidate its own earlier replies."),
-    _repeatable("--ignore", metavar="PATH", text="Leave a JSON path, such as items[*].id, out of diffs."),
+    _repeatable(
+        "--ignore",
+        metavar="PATH",
+        callback=_paths,
+        text="Leave a JSON path, such as items[*].id, out of diffs.",
+    ),
     click.option(
         "--judge", metavar="MODEL", help="Have a model rate differing replies better, worse or equal."
     ),

@@ -10,9 +10,18 @@ from tapeduck.cli.views.finding import finding_line
 from tapeduck.diagnose.explain.budget import TokenBudget, token_budget
 from tapeduck.diagnose.explain.inputs import tools_by_name
 from tapeduck.diagnose.findings import Finding
-from tapeduck.store.records import Call, Message, ToolCall
+from tapeduck.store.records import Call
 from tapeduck.terminal import printable
-from tapeduck.wire.messages import message_value, tool_calls_of
+from tapeduck.wire.message import Message, Reasoning, ToolResult, ToolUse, as_plain_text
+from tapeduck.wire.message import Text as TextPart
+from tapeduck.wire.stored import restore
+
+_MARKS = {
+    TextPart: ("", ""),
+    ToolUse: ("→ ", "cyan"),
+    ToolResult: ("← ", ""),
+    Reasoning: ("(reasoning) ", "dim"),
+}
 
 
 def print_call(call: Call, window: int | None = None, findings: Sequence[Finding] = ()) -> None:
@@ -21,9 +30,16 @@ def print_call(call: Call, window: int | None = None, findings: Sequence[Finding
     counts = {
         "in": call.input_tokens,
         "cached": call.cached_tokens,
+        "written to the cache": call.cache_write_tokens or None,
         "out": call.output_tokens,
         "reasoning": call.reasoning_tokens,
     }
+    source = {
+        "config": " at your prices",
+        "gateway": " says the gateway",
+        "list": " at list prices",
+        None: "",
+    }[call.cost_source]
     timing = {"in all": call.duration_ms, "to the first token": call.first_token_ms}
     out.print(
         facts(
@@ -41,7 +57,8 @@ def print_call(call: Call, window: int | None = None, findings: Sequence[Finding
                     or None,
                 ),
                 ("tokens", ", ".join(f"{n:,} {what}" for what, n in counts.items() if n is not None) or None),
-                ("cost", None if call.cost_usd is None else f"${call.cost_usd:.6f}"),
+                ("cost", None if call.cost_usd is None else f"${call.cost_usd:.6f}{source}"),
+                ("service tier", call.service_tier),
                 ("budget", _budget(token_budget(call, window)) if call.messages else None),
                 (
                     "conversation",
@@ -67,15 +84,15 @@ def print_call(call: Call, window: int | None = None, findings: Sequence[Finding
     )
     for position, message in enumerate(call.messages):
         out.print(Text(f"\n[{position}] {printable(message.role, one_line=True)}", "bold"))
-        out.print(Padding(_message_text(message), (0, 0, 0, 4), expand=False))
-    if call.reply_text or call.tool_calls or call.refusal:
-        ending = f" ({printable(call.finish_reason, one_line=True)})" if call.finish_reason else ""
-        out.print(Text(f"\nreply{ending}", "bold green"))
+        typed = restore(call.protocol, message)
+        text = _lines([typed]) if typed else Text(f"({message.chars:,} characters, not kept)", "dim")
         out.print(
-            Padding(
-                _lines(call.reply_text or call.refusal, list(call.tool_calls)), (0, 0, 0, 4), expand=False
-            )
+            Padding(text or Text(f"({printable(message.kind)}, no text)", "dim"), (0, 0, 0, 4), expand=False)
         )
+    for number, choice in enumerate(call.reply().choices):
+        ending = f" ({printable(call.finish_reason, one_line=True)})" if call.finish_reason else ""
+        out.print(Text(f"\nreply {number + 1}" if number else f"\nreply{ending}", "bold green"))
+        out.print(Padding(_lines(choice), (0, 0, 0, 4), expand=False))
 
 
 def _budget(budget: TokenBudget) -> str:
@@ -101,17 +118,10 @@ def _caveats(call: Call) -> str | None:
     return ", ".join(word for word, holds in found.items() if holds) or None
 
 
-def _message_text(message: Message) -> Text:
-    value = message_value(message)
-    if value is None:
-        return Text(f"({message.chars:,} characters, not kept)", "dim")
-    text = _lines(message.text, tool_calls_of(value))
-    if message.media:
-        text.append(f" [{message.media} attached]", "dim")
-    return text or Text(f"({printable(message.kind)}, no text)", "dim")
-
-
-def _lines(text: str | None, calls: list[ToolCall]) -> Text:
-    lines = [Text(printable(text))] if text else []
-    lines += [Text(printable(f"→ {made.name}({made.arguments or ''})"), "cyan") for made in calls]
+def _lines(messages: Sequence[Message]) -> Text:
+    lines = []
+    for part in (part for message in messages for part in message.readable_parts):
+        sign, style = _MARKS.get(type(part), ("", "dim"))
+        if text := as_plain_text(part):
+            lines.append(Text(printable(sign + text), style))
     return Text("\n").join(lines)

@@ -76,7 +76,7 @@ def print_estimate(estimates: "dict[str, Estimate]") -> None:
                 f"{n:,}"
                 for n in (one.calls, one.skipped.total(), one.requests, one.input_tokens, one.output_tokens)
             ),
-            wording.dollars(one.cost_usd),
+            wording.dollars(one.cost_usd, one.unpriced_requests),
         ]
         for name, one in estimates.items()
     ]

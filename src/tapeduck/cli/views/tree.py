@@ -19,6 +19,7 @@ _LISTED_RANGES = 8
 def print_tree(tree: Tree, *, full: bool = False) -> None:
     out, calls = console(), [turn.call for turn in tree.turns]
     costs = [call.cost_usd for call in calls if call.cost_usd is not None]
+    unpriced = sum(call.cost_usd is None and call.outcome == "ok" for call in calls)
     inferred = " (inferred)" if all(call.inferred for call in calls) else ""
     out.print(
         facts(
@@ -27,7 +28,12 @@ def print_tree(tree: Tree, *, full: bool = False) -> None:
                 ("user", ", ".join(dict.fromkeys(call.user_id for call in calls if call.user_id)) or None),
                 ("started", f"{calls[0].started_at.astimezone():%Y-%m-%d %H:%M:%S %Z}"),
                 ("calls", f"{len(calls):,}"),
-                ("cost", f"${sum(costs):.6f}" if costs else None),
+                (
+                    "cost",
+                    f"${sum(costs):.6f}" + f" + {unpriced:,} with no price" * bool(unpriced)
+                    if costs
+                    else None,
+                ),
             ]
         )
     )

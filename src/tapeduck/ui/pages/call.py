@@ -8,12 +8,12 @@ from itertools import groupby
 from tapeduck.diagnose.explain.budget import token_budget, window_of
 from tapeduck.diagnose.explain.inputs import Pair, diff_inputs, tools_by_name
 from tapeduck.diagnose.explain.loading import load_findings
-from tapeduck.diagnose.explain.tree import build_tree
 from tapeduck.replay.diff.words import Span, word_diff
 from tapeduck.store.ids import short_id
-from tapeduck.store.records import Call, header
+from tapeduck.store.records import Call
 from tapeduck.ui import chat, commands
 from tapeduck.ui.visit import Download, NotFound, View, Visit
+from tapeduck.wire.headers import header
 
 _PREVIEW_BYTES = 4000
 _REPLAYS = """
@@ -37,15 +37,14 @@ def call(visit: Visit) -> View:
     other_id = visit.resolve("call", against) if against else found.parent_call_id
     other = next(iter(archive.load([other_id] if other_id else [], bodies=False)), None)
     diff = other and diff_inputs(other, found)
-    alone = build_tree([found])
     values = {
         "call": found,
         "findings": load_findings(archive, "call_id", found.call_id),
         "other": other,
         "diff": diff,
         "changes": list(_changes(diff.messages)) if diff else [],
-        "messages": [chat.message_bubble(*numbered) for numbered in enumerate(found.messages)],
-        "reply": [chat.line_bubble(alone, alone.turns[0], number) for number in alone.turns[0].reply],
+        "messages": chat.request_bubbles(found),
+        "reply": chat.reply_bubbles(found),
         "tools": tools_by_name(found),
         "budget": token_budget(found, window_of(found, archive.pricing.window)) if found.messages else None,
         "previews": {"request": _preview(found.request), "response": _preview(found.response)},

@@ -73,6 +73,7 @@ def _about(calls: Sequence[Call]) -> dict[str, Any]:
         "started_at": calls[0].started_at,
         "calls": len(calls),
         "cost": sum(costs) if costs else None,
+        "unpriced": sum(call.cost_usd is None and call.outcome == "ok" for call in calls),
         "is_inferred": all(call.inferred for call in calls),
         "users": distinct("user_id"),
         "models": distinct("model"),

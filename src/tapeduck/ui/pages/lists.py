@@ -25,7 +25,8 @@ _CONVERSATIONS = """
     SELECT conversation_id AS key, max(started_at) AS listed_at, min(started_at) AS first_at FROM calls
     WHERE conversation_id IS NOT NULL AND {condition} GROUP BY conversation_id"""
 _TOTALS = """
-    SELECT conversation_id, user_id, turns, branches, input_tokens, cost_usd FROM conversations
+    SELECT conversation_id, user_id, turns, branches, input_tokens, cost_usd, unpriced_calls
+    FROM conversations
     WHERE conversation_id IN ({keys})"""
 _STARTED_AT = "SELECT conversation_id, started_at, call_id FROM calls WHERE started_at IN ({keys})"
 _FINDINGS = """

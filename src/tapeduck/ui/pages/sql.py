@@ -65,6 +65,6 @@ def console(query: str, answer: QueryOutcome | None) -> View | Download:
 def _views() -> list[tuple[Any, ...]]:
     """From an empty database, so that the archive need not be opened for them."""
     with schema.memory_connection() as connection:
-        schema.migrate(connection)
+        schema.create_tables(connection)
         schema.create_views(connection, "store", None)
         return connection.execute(_VIEWS).fetchall()

@@ -2,7 +2,7 @@
 
 CREATE OR REPLACE VIEW calls AS
 SELECT * EXCLUDE (
-    message_ids, tools_id, reply_hashes, tool_calls, frame, separator, response,
+    message_ids, tools_id, reply_hashes, reply_item_ids, tool_calls, other_text, frame, separator, response,
     request_headers, response_headers, chunk_sizes, chunk_ms
 ) REPLACE (
     params::JSON AS params, window_config::JSON AS window_config, assembly::JSON AS assembly,
@@ -13,7 +13,7 @@ FROM store.all_call_rows;
 COMMENT ON VIEW calls IS 'One row for each request and its response. Replayed calls are not here';
 COMMENT ON COLUMN calls.call_id IS 'A UUIDv7, also sent to the client as X-Tapeduck-Call-Id';
 COMMENT ON COLUMN calls.started_at IS 'When the request reached the proxy';
-COMMENT ON COLUMN calls.endpoint IS 'chat, responses, completions, embeddings or other';
+COMMENT ON COLUMN calls.endpoint IS 'chat, responses, messages (Anthropic), completions, embeddings or other';
 COMMENT ON COLUMN calls.method IS 'The HTTP method, or WS for one Responses exchange on a WebSocket';
 COMMENT ON COLUMN calls.path IS 'The path that the client asked for';
 COMMENT ON COLUMN calls.query IS 'The query string, less credentials';
@@ -26,13 +26,13 @@ COMMENT ON COLUMN calls.outcome IS 'ok, error, truncated, cancelled, unreachable
 COMMENT ON COLUMN calls.error IS 'What went wrong, in the words of the upstream or the proxy';
 COMMENT ON COLUMN calls.duration_ms IS 'From the request to the end of the response';
 COMMENT ON COLUMN calls.first_token_ms IS 'From the request to the first text, reasoning or tool call of a stream';
-COMMENT ON COLUMN calls.input_tokens IS 'As the provider reports them, cached ones included';
-COMMENT ON COLUMN calls.output_tokens IS 'As the provider reports them';
+COMMENT ON COLUMN calls.input_tokens IS 'As the provider reports them, with those read from the cache or written to it';
+COMMENT ON COLUMN calls.output_tokens IS 'As the provider reports them, with all billed reasoning';
 COMMENT ON COLUMN calls.cached_tokens IS 'Input tokens read from the prompt cache';
 COMMENT ON COLUMN calls.reasoning_tokens IS 'Tokens spent on reasoning';
-COMMENT ON COLUMN calls.cost_usd IS 'An estimate: the tokens at list or configured prices';
-COMMENT ON COLUMN calls.finish_reason IS 'Why the model stopped. For Responses, its status in the words of chat';
-COMMENT ON COLUMN calls.reply_text IS 'The text of the reply (its first choice), even if it was cut short';
+COMMENT ON COLUMN calls.cost_usd IS 'In US dollars, from the source in cost_source';
+COMMENT ON COLUMN calls.finish_reason IS 'Why the model stopped. In the words of chat, for every protocol';
+COMMENT ON COLUMN calls.reply_text IS 'The text of the reply (its first choice), even if it was cut short. A blank line parts its messages';
 COMMENT ON COLUMN calls.reasoning_text IS 'Reasoning that came apart from the reply';
 COMMENT ON COLUMN calls.refusal IS 'The refusal field of the reply';
 COMMENT ON COLUMN calls.params IS 'The request, less its model, tools and messages or prompt';
@@ -61,6 +61,10 @@ COMMENT ON COLUMN calls.redacted IS 'Whether something was masked, so that the b
 COMMENT ON COLUMN calls.cut IS 'Whether only part of a body was recorded';
 COMMENT ON COLUMN calls.source IS 'proxy, or import for a call made from a log';
 COMMENT ON COLUMN calls.notes IS 'What could not be decoded, and why';
+COMMENT ON COLUMN calls.cache_write_tokens IS 'Input tokens written to the prompt cache';
+COMMENT ON COLUMN calls.service_tier IS 'The tier that the response names, else the one that was asked for';
+COMMENT ON COLUMN calls.cost_source IS 'config, gateway or list. NULL for a cost that format 1 recorded';
+COMMENT ON COLUMN calls.caller_call_id IS 'For a side call or the opening of a sub-agent, the call that it serves';
 
 CREATE OR REPLACE VIEW store.piece_texts AS
 SELECT * REPLACE (
@@ -87,7 +91,7 @@ FROM (
 )
 JOIN store.piece_texts USING (id);
 
-COMMENT ON VIEW messages IS 'The messages of each request. Responses instructions come first, as a system message';
+COMMENT ON VIEW messages IS 'The messages of each request. A system prompt that stands apart comes first';
 COMMENT ON COLUMN messages.call_id IS 'The call that sent the message';
 COMMENT ON COLUMN messages.position IS 'Its place in the request, from 0';
 COMMENT ON COLUMN messages.role IS 'As sent. Responses items without one get assistant or tool';
@@ -97,7 +101,8 @@ COMMENT ON COLUMN messages.hash IS 'Of its meaning: equal across key order, null
 COMMENT ON COLUMN messages.kind IS 'message, or the type of a Responses item';
 
 CREATE OR REPLACE VIEW tool_calls AS
-SELECT call_id, position, made.name AS name, made.arguments AS arguments, made.id AS tool_call_id
+SELECT call_id, position, made.name AS name, made.arguments AS arguments, made.id AS tool_call_id,
+    coalesce(made.kind, 'function') AS kind, made.namespace AS namespace, made.output AS output
 FROM (
     SELECT call_id, unnest(tool_calls) AS made, unnest(range(len(tool_calls)))::INTEGER AS position
     FROM store.all_call_rows
@@ -109,6 +114,9 @@ COMMENT ON COLUMN tool_calls.position IS 'Its place in the reply, from 0';
 COMMENT ON COLUMN tool_calls.name IS 'The name of the tool';
 COMMENT ON COLUMN tool_calls.arguments IS 'As the model wrote them: text, since they may not be valid JSON';
 COMMENT ON COLUMN tool_calls.tool_call_id IS 'The id that its result refers to';
+COMMENT ON COLUMN tool_calls.kind IS 'function or custom; builtin for a tool of the provider that the app runs; hosted if the provider runs it';
+COMMENT ON COLUMN tool_calls.namespace IS 'The namespace of a function, or the MCP server';
+COMMENT ON COLUMN tool_calls.output IS 'What the tool gave, where the reply holds that too';
 
 CREATE OR REPLACE MACRO store.header_pairs(headers) AS
 list_transform(from_json(headers, '[["VARCHAR"]]'), lambda pair: [lower(pair[1]), pair[2]]);
@@ -133,7 +141,7 @@ WITH parts AS (
         SELECT call_id, separator, position, raw,
             CASE
                 WHEN kind = 'tools' AND position = last THEN 'tools'
-                WHEN position = 0 AND role = 'system' AND raw ^@ '"' THEN 'instructions'
+                WHEN position = 0 AND role = 'system' AND NOT raw ^@ '{' THEN 'instructions'
                 ELSE 'history'
             END AS slot
         FROM (

@@ -13,7 +13,8 @@ SELECT
     sum(input_tokens)::BIGINT AS input_tokens,
     sum(output_tokens)::BIGINT AS output_tokens,
     sum(cached_tokens)::BIGINT AS cached_tokens,
-    sum(cost_usd) AS cost_usd
+    sum(cost_usd) AS cost_usd,
+    count(*) FILTER (cost_usd IS NULL AND outcome = 'ok') AS unpriced_calls
 FROM (
     SELECT *, coalesce(
         lead(retry_count) OVER (PARTITION BY conversation_id, request_sha256 ORDER BY started_at) > 0, false
@@ -40,4 +41,5 @@ COMMENT ON COLUMN conversations.branches IS 'How many ends its tree has: 1, and 
 COMMENT ON COLUMN conversations.input_tokens IS 'The sum over the calls that report them';
 COMMENT ON COLUMN conversations.output_tokens IS 'Likewise';
 COMMENT ON COLUMN conversations.cached_tokens IS 'Likewise';
-COMMENT ON COLUMN conversations.cost_usd IS 'An estimate: the sum over the calls that have a price';
+COMMENT ON COLUMN conversations.cost_usd IS 'The sum over the calls that have a price';
+COMMENT ON COLUMN conversations.unpriced_calls IS 'How many answered calls that sum leaves out';

@@ -1,8 +1,7 @@
 """Folding the events of a Responses stream into the object that a plain call returns."""
 
-from typing import Any
-
-from tapeduck.wire.jsontext import as_count, as_object, as_objects, as_text
+from tapeduck.wire.jsontext import Json, as_count, as_object, as_objects, as_text, present
+from tapeduck.wire.protocol import StreamFolder
 
 FINAL_EVENTS = frozenset({"response.completed", "response.incomplete", "response.failed"})
 
@@ -15,15 +14,13 @@ _DELTA_ITEMS = {
 }
 
 
-class ResponsesStream:
+class ResponsesFolder(StreamFolder):
     def __init__(self) -> None:
-        self.finished = False
-        self._response: dict[str, Any] = {}
-        self._done: list[dict[str, Any]] = []
-        self._open: dict[int, tuple[dict[str, Any], list[str]]] = {}
+        self._response: Json = {}
+        self._done: list[Json] = []
+        self._open: dict[int, tuple[Json, list[str]]] = {}
 
-    def add(self, event: dict[str, Any]) -> bool:
-        """Returns whether the event held a token."""
+    def add(self, event: Json) -> bool:
         kind = as_text(event.get("type")) or ""
         index = as_count(event.get("output_index")) or 0
         if kind.endswith(".delta"):
@@ -37,20 +34,18 @@ class ResponsesStream:
             self._open.pop(index, None)
             self._done.append(as_object(event.get("item")))
             return True
-        elif kind == "error" or event.get("error"):
-            self._response["error"] = event.get("error") or event
         else:
-            self._response |= {k: v for k, v in as_object(event.get("response")).items() if v is not None}
-        self.finished |= kind in FINAL_EVENTS
+            self._response |= present(as_object(event.get("response")))
+        self.finished = self.closed = self.finished or kind in FINAL_EVENTS
         return False
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Json:
         output = as_objects(self._response.get("output")) if self.finished else []
         partial = [_partial(item, "".join(deltas)) for item, deltas in self._open.values()]
         return {**self._response, "output": output or self._done + partial}
 
 
-def _partial(item: dict[str, Any], text: str) -> dict[str, Any]:
+def _partial(item: Json, text: str) -> Json:
     """An item that the stream began and never closed."""
     match item.get("type"):
         case "message":

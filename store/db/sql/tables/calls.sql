@@ -1,4 +1,6 @@
--- Calls and their messages. Users read the views; sql/views/ describes the columns.
+-- Calls and their messages. Users read the views; views/ describes the columns.
+-- A new format may add tables, columns and struct fields, but removes and renames none: schema.py reads
+-- an older archive by name.
 -- All tables share one tail file, so a column name has one type wherever it is used.
 
 CREATE TABLE store.call_rows (
@@ -52,11 +54,19 @@ CREATE TABLE store.call_rows (
     cut BOOLEAN,
     source VARCHAR,
     notes VARCHAR[],
+    cache_write_tokens INTEGER,
+    service_tier VARCHAR,
+    cost_source VARCHAR,
+    caller_call_id VARCHAR,
 
     message_ids BIGINT[],
     tools_id BIGINT,
     reply_hashes VARCHAR[],
-    tool_calls STRUCT(id VARCHAR, name VARCHAR, arguments VARCHAR)[],
+    reply_item_ids VARCHAR[],
+    tool_calls STRUCT(
+        id VARCHAR, name VARCHAR, arguments VARCHAR, kind VARCHAR, namespace VARCHAR, output VARCHAR
+    )[],
+    other_text VARCHAR USING COMPRESSION zstd,
     frame BLOB USING COMPRESSION zstd,  -- the request, less its pieces: see wire/frame.py
     separator VARCHAR,
     response BLOB USING COMPRESSION zstd,
@@ -78,10 +88,12 @@ CREATE TABLE store.pieces (
     media INTEGER,
     tool_call_ids VARCHAR[],
     answers VARCHAR,
+    also_answers VARCHAR[],
     raw VARCHAR USING COMPRESSION zstd,
     text VARCHAR USING COMPRESSION zstd,  -- NULL where `plain`: the view takes it from `raw`
     plain BOOLEAN,
-    repaired VARCHAR USING COMPRESSION zstd
+    repaired VARCHAR USING COMPRESSION zstd,
+    other_text VARCHAR USING COMPRESSION zstd
 );
 
 -- A later word on where a call belongs. A move applies the latest to call_rows, and empties this table.
@@ -91,7 +103,8 @@ CREATE TABLE store.links (
     conversation_id VARCHAR,
     inferred BOOLEAN,
     parent_call_id VARCHAR,
-    turn INTEGER
+    turn INTEGER,
+    caller_call_id VARCHAR
 );
 
 CREATE TABLE store.losses (
@@ -106,6 +119,11 @@ CREATE TABLE store.progress (
     format INTEGER,
     next_piece_id BIGINT,
     cursors VARCHAR
+);
+
+CREATE TABLE store.migrations (
+    format INTEGER,
+    applied_at TIMESTAMPTZ
 );
 
 -- One row: what the stored views were made from.

@@ -1,0 +1,38 @@
+"""The protocols that tapeduck knows. To add one, list it here."""
+
+from functools import lru_cache
+
+from tapeduck.wire.anthropic import Anthropic
+from tapeduck.wire.chat import Chat
+from tapeduck.wire.completions import Completions
+from tapeduck.wire.embeddings import Embeddings
+from tapeduck.wire.protocol import Endpoint, WireProtocol
+from tapeduck.wire.responses import Compaction, Responses, StoredResponse
+
+CHAT, UNDECODED = Chat(), WireProtocol()
+PROTOCOLS = (CHAT, Responses(), Anthropic(), Completions(), Embeddings(), Compaction(), StoredResponse())
+"""The first that recognises a path wins."""
+CONVERSATIONAL = tuple(protocol for protocol in PROTOCOLS if protocol.is_conversation)
+
+_BY_NAME = {protocol.name: protocol for protocol in (*PROTOCOLS, UNDECODED)}
+
+
+@lru_cache(maxsize=1024)
+def recognise(method: str, path: str) -> WireProtocol:
+    path = path.rstrip("/")
+    return next((protocol for protocol in PROTOCOLS if protocol.recognises(method, path)), UNDECODED)
+
+
+def named(endpoint: Endpoint) -> WireProtocol:
+    return _BY_NAME[endpoint]
+
+
+def protocol_of(endpoint: Endpoint, method: str, path: str) -> WireProtocol:
+    """Of a call that has its endpoint already. Only the path tells the kinds of `other` call apart."""
+    found = recognise(method, path)
+    return found if found.name == endpoint else named(endpoint)
+
+
+def sql_names(trait: str) -> str:
+    """The endpoints with this trait, such as `can_replay`, as a list for SQL's IN."""
+    return f"({', '.join(repr(protocol.name) for protocol in PROTOCOLS if getattr(protocol, trait))})"

@@ -1,0 +1,162 @@
+"""OpenAI's Responses, and the calls around it that are billed or hold an answer."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from tapeduck.wire import openai_forms
+from tapeduck.wire.endpoints import WEBSOCKET
+from tapeduck.wire.jsontext import Json, as_count, as_flag, as_object, as_objects, as_text, leftovers
+from tapeduck.wire.message import Message
+from tapeduck.wire.protocol import Endpoint, StreamFolder, WireProtocol
+from tapeduck.wire.reply import Reply
+from tapeduck.wire.request import Request, Tool
+from tapeduck.wire.responses import live_state, writing
+from tapeduck.wire.responses.folding import FINAL_EVENTS, ResponsesFolder
+from tapeduck.wire.responses.items import read_item
+
+_STORED = re.compile(r"/responses/[^/]+(/cancel)?$")
+
+
+class Responses(WireProtocol):
+    name: Endpoint = "responses"
+    title = "Responses"
+    path = "/responses"
+    is_decoded = can_replay = is_conversation = has_itemised_replies = True
+    history_field: str | None = "input"
+    system_field: str | None = "instructions"
+    limit_fields = ("max_output_tokens",)
+    result_id_field = use_id_field = "call_id"
+    # Responses stores by default, so `store: false` is what keeps replay off live state.
+    essential_fields = frozenset({"input", "instructions", "prompt", "text", "store"})
+    option_fields = frozenset(
+        {"text", "reasoning", "parallel_tool_calls", "user", "previous_response_id", "conversation"}
+    )
+    own_fields = frozenset(
+        {"include", "truncation", "max_tool_calls", "context_management", "metadata", "top_logprobs"}
+        | {"store", "background", "background_options", "stream_options", "storage_routing", "image"}
+    )
+    shared_fields = openai_forms.SHARED_FIELDS
+    modelled_keys = frozenset(
+        {
+            "role",
+            "content",
+            "type",
+            "id",
+            "status",
+            "text",
+            "refusal",
+            "call_id",
+            "name",
+            "arguments",
+            "output",
+        }
+        | {"image_url", "detail", "file_id", "file_data", "file_url", "filename", "input_audio"}
+        | {"description", "parameters", "strict"}
+    )
+    text_slots = frozenset({"delta"})
+    id_fields = openai_forms.ID_FIELDS | frozenset(
+        {"call_id", "item_id", "previous_response_id", "created_at", "completed_at", "encrypted_content"}
+    )
+    final_marks = (b"[DONE]", *map(str.encode, FINAL_EVENTS))
+    home_host = "api.openai.com"
+
+    def recognises(self, method: str, path: str) -> bool:
+        return method in ("POST", WEBSOCKET) and path.endswith(self.path)
+
+    def can_continue(self, request: Request) -> bool:
+        return True
+
+    def read_options(self, body: Json) -> Request:
+        text, reasoning = as_object(body.get("text")), as_object(body.get("reasoning"))
+        conversation = body.get("conversation")
+        return Request(
+            model=as_text(body.get("model")),
+            tools=self.read_tools(body.get("tools")),
+            tool_choice=openai_forms.read_tool_choice(body.get("tool_choice")),
+            parallel_tool_calls=as_flag(body.get("parallel_tool_calls")),
+            output_format=openai_forms.read_output_format(as_object(text.get("format"))),
+            max_tokens=as_count(body.get("max_output_tokens")),
+            temperature=body.get("temperature"),
+            top_p=body.get("top_p"),
+            effort=as_text(reasoning.get("effort")),
+            verbosity=as_text(text.get("verbosity")),
+            user=as_text(body.get("user")),
+            previous_id=as_text(body.get("previous_response_id")),
+            conversation=as_text(conversation) or as_text(as_object(conversation).get("id")),
+            extras=self.extras(body)
+            | leftovers("text", text, "format", "verbosity")
+            | leftovers("reasoning", reasoning, "effort"),
+        )
+
+    def read_message(self, item: Json) -> Message:
+        return read_item(item)
+
+    def read_tool(self, tool: Json) -> Tool:
+        is_function = tool.get("type") == "function"
+        return openai_forms.read_function(tool, tool) if is_function else super().read_tool(tool)
+
+    def read_reply(self, response: Json) -> Reply:
+        output = as_objects(response.get("output"))
+        messages = tuple(read_item(item, role="assistant") for item in output)
+        searches = sum(
+            item.get("type") == "web_search_call"
+            and as_object(item.get("action")).get("type") in ("search", None)
+            for item in output
+        )
+        reply = Reply(
+            choices=(messages,) if messages else (),
+            usage=openai_forms.read_usage(response, web_searches=searches or None),
+            is_pending=response.get("status") in ("queued", "in_progress"),
+        )
+        if response.get("status") == "completed":
+            awaits_the_app = any(call.kind != "hosted" and call.output is None for call in reply.tool_calls)
+            reply.finish_reason = "tool_calls" if awaits_the_app else "stop"
+        elif response.get("status") == "incomplete":
+            reason = as_text(as_object(response.get("incomplete_details")).get("reason"))
+            reply.finish_reason = "length" if reason == "max_output_tokens" else reason or "incomplete"
+        return reply
+
+    def stream_folder(self) -> StreamFolder:
+        return ResponsesFolder()
+
+    def write_request(self, request: Request, losses: list[str]) -> Json:
+        return writing.write_request(request, losses)
+
+    def write_messages(self, messages: Sequence[Message], losses: list[str]) -> list[Json]:
+        return writing.write_messages(messages, losses)
+
+    def write_tool(self, tool: Tool) -> Json:
+        return writing.write_tool(tool)
+
+    def write_reply(self, reply: Reply) -> Json:
+        return writing.write_reply(reply)
+
+    def write_stream(self, response: Json, request: Json) -> list[bytes]:
+        return writing.write_stream(response)
+
+    def hosted_tools(self, body: Json) -> Iterator[str]:
+        return live_state.hosted_tools(body, self.items(body))
+
+    def detached(self, body: Json, changes: list[str], *, is_origin: bool) -> Json:
+        return live_state.detached(body, self.items(body), changes, is_origin=is_origin)
+
+
+class Compaction(Responses):
+    """A history is sent to be shortened. That is billed, but is no turn."""
+
+    name: Endpoint = "other"
+    path = "/responses/compact"
+    can_replay = is_conversation = False
+
+
+class StoredResponse(Responses):
+    """A response is fetched or cancelled by its id. That is how a background response's answer comes."""
+
+    name: Endpoint = "other"
+    can_replay = is_conversation = False
+    repeats_a_reply = True
+    history_field = system_field = None
+
+    def recognises(self, method: str, path: str) -> bool:
+        found = _STORED.search(path)
+        return found is not None and method == ("POST" if found[1] else "GET")

@@ -1,0 +1,129 @@
+"""A message as the archive keeps it: its exact bytes, and the facts that outlive them."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from hashlib import blake2b
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tapeduck.wire.jsontext import NotJSON, canonical, loads, omit, parse, to_column
+from tapeduck.wire.meaning import meaning_hash
+from tapeduck.wire.message import Message, Part, Text, as_plain_text
+from tapeduck.wire.protocol import WireProtocol
+
+TOOLS_ROLE = "tools"
+
+
+class StoredMessage(Struct, frozen=True, kw_only=True, gc=False):
+    """One message or item of a request, or its tool list."""
+
+    role: str
+    """As sent. Responses items without one get `assistant` or `tool`, by who produced them."""
+    kind: str = "message"
+    """The Responses item type, such as `function_call` or `reasoning`."""
+    hash: str
+    """Of its meaning: equal across key order, null fields, content as parts, and tool-call ids."""
+    digest: bytes
+    """Of its bytes: the key under which it is stored once."""
+    chars: int = 0
+    """The length of its text and tool-call arguments."""
+    media: int = 0
+    """How many images, audio clips and files it holds."""
+    tool_call_ids: tuple[str, ...] = ()
+    """One for each tool call that it makes; empty text where a call has no id."""
+    answers: str | None = None
+    """The id of the first tool call whose result it holds."""
+    also_answers: tuple[str, ...] = ()
+    """Those of any further results."""
+    raw: bytes | None = None
+    """Its exact slice of the request. None in the `metadata` tier, like the fields below."""
+    text: str | None = None
+    plain: bool = False
+    """Whether `text` is just the string in `raw`, so that it need not be stored as well."""
+    repaired: str | None = None
+    """Valid JSON for it, where `raw` holds something that DuckDB refuses."""
+    other_text: str | None = None
+    """What else a search should find in it: reasoning, tool calls, hosted tools' output, opaque parts."""
+
+    @property
+    def result_ids(self) -> tuple[str | None, ...]:
+        return self.answers, *self.also_answers
+
+    @property
+    def stands_apart(self) -> bool:
+        """Whether it is a system prompt from a field of its own. False where its text was not kept."""
+        return self.role == "system" and self.raw is not None and not self.raw.startswith(b"{")
+
+
+def store_message(protocol: WireProtocol, raw: bytes, role: str = "user") -> StoredMessage:
+    """From a slice of a request. `role` is for bare content, such as a system prompt that stands apart."""
+    value, strict = parse(raw)
+    is_bare = not isinstance(value, dict)
+    item = {"role": role, "content": value} if is_bare else value
+    message = protocol.read_message(item)
+    text, calls, results = message.text, message.own_tool_uses, message.results
+    return StoredMessage(
+        role=message.role,
+        kind=message.kind,
+        hash=meaning_hash(message),
+        digest=_digest(protocol, raw, role if is_bare else ""),
+        chars=len(text or "") + sum([len(call.arguments or "") for call in calls]),
+        media=len(message.attachments),
+        tool_call_ids=tuple([call.id or "" for call in calls]),
+        answers=results[0].id if results else None,
+        also_answers=tuple([result.id or "" for result in results[1:]]),
+        raw=raw,
+        text=text,
+        plain=strict and isinstance(item.get("content"), str) and item["content"] == text,
+        repaired=None if strict else to_column(item),
+        other_text=other_text(message.content),
+    )
+
+
+def store_tools(protocol: WireProtocol, raw: bytes) -> StoredMessage:
+    tools, mark = loads(raw), protocol.cache_mark
+    unmarked = [omit(tool, mark) if mark and isinstance(tool, dict) else tool for tool in tools]
+    return StoredMessage(
+        role=TOOLS_ROLE,
+        kind=TOOLS_ROLE,
+        hash=blake2b(canonical(unmarked), digest_size=16).hexdigest(),
+        digest=_digest(protocol, raw, TOOLS_ROLE),
+        chars=len(raw),
+        raw=raw,
+    )
+
+
+def restore(protocol: WireProtocol, stored: StoredMessage) -> Message | None:
+    """None if its text was not kept."""
+    if stored.raw is None:
+        return None
+    value = loads(stored.raw)
+    return protocol.read_message(
+        value if isinstance(value, dict) else {"role": stored.role, "content": value}
+    )
+
+
+def without_text(message: StoredMessage) -> StoredMessage:
+    """What the `metadata` tier keeps. The longer digest keeps it apart from the whole message."""
+    if message.raw is None:
+        return message
+    digest = message.digest + b"\0"
+    return replace(message, digest=digest, raw=None, text=None, plain=False, repaired=None, other_text=None)
+
+
+def other_text(parts: Iterable[Part]) -> str | None:
+    """All but the plain text of these parts. JSON that hides letters behind escapes is spelled out."""
+    texts = []
+    for part in parts:
+        if type(part) is not Text:
+            texts.append(as_plain_text(part))
+        if "\\u" in (written := part.text if type(part) is Text else getattr(part, "arguments", None) or ""):
+            with suppress(NotJSON):
+                texts.append(to_column(loads(written)))
+    return "\n".join(texts) or None
+
+
+def _digest(protocol: WireProtocol, raw: bytes, role: str) -> bytes:
+    """The same bytes may mean something else in another protocol or place."""
+    return blake2b(raw, digest_size=16, salt=protocol.name.encode(), person=role.encode()).digest()
