@@ -3,13 +3,16 @@ BIN := .venv/bin
 
 BENCHMARKS ?= overhead throughput size scale replay_rate memory
 
-.PHONY: demo test test-scale lint bench
+.PHONY: demo test test-meaning test-scale lint bench
 
 demo: .venv/.run
 	$(BIN)/tapeduck demo
 
 test: .venv/.dev
 	$(BIN)/pytest -n auto
+
+test-meaning: .venv/.dev .venv/.meaning
+	$(BIN)/pytest -m meaning tests/replay
 
 test-scale: .venv/.dev .venv/.scale
 	$(BIN)/pytest -m scale tests/scale
@@ -31,6 +34,6 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.dev .venv/.scale: .venv/.%: pyproject.toml | $(BIN)/pip
+.venv/.dev .venv/.meaning .venv/.scale: .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

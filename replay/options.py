@@ -4,6 +4,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tapeduck.replay.diff.rules import Rules
+
+GateOn = Literal["changed", "worse"]
+
 
 class Arm(Struct, frozen=True):
     """One way to replay every call."""
@@ -35,15 +39,27 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     chain: bool = False
 
     ignore: tuple[str, ...] = ()
+    strict: bool = False
+    answer: str | None = None
+    meaning: str | None = None
+    """The entailment model."""
+    rules_version: int = 1
+    grade: str | None = None
     judge: str | None = None
     control: bool = False
     control_upstream: str | None = None
     control_run: str | None = None
+    """With `control`, its replies are compared anew. Without, as in format 1, its verdicts stand."""
     gate: float | None = None
+    gate_on: GateOn = "changed"
 
     sample: int | None = None
     seed: int = 0
     max_cost: float | None = None
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(ignore=self.ignore, strict=self.strict, answer=self.answer)
 
     @property
     def arms(self) -> list[Arm]:

@@ -15,6 +15,7 @@ class ReplaySettings(Section):
     key_env: str | None = None
     key_header: str | None = None
     protocol: ProtocolName | None = None
+    meaning_model: str = "MoritzLaurer/mDeBERTa-v3-base-mnli-xnli"
     concurrency: int = Field(default=8, ge=1, le=1024)
     rpm: float | None = Field(default=None, gt=0)
     retries: int = Field(default=5, ge=0, le=100)

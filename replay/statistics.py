@@ -1,4 +1,4 @@
-"""A candidate's rate of change above the control's, its interval, and the gate. Pure.
+"""A candidate's rate of change above the control's, its interval, and what that decides. Pure.
 
 Calls of one conversation rise and fall together, so conversations are what is resampled. A plain
 bootstrap never draws what it has not seen, and gives 0 ± 0 for a change that is merely rare. So this
@@ -74,32 +74,51 @@ def interval(clusters: ClusterCounts, *, paired: bool, seed: int = 0) -> Interva
     )
 
 
-def decide(clusters: ClusterCounts, margin: float, *, paired: bool, seed: int = 0) -> Decision:
-    found = interval(clusters, paired=paired, seed=seed)
+def decide(
+    clusters: ClusterCounts,
+    margin: float,
+    *,
+    paired: bool,
+    seed: int = 0,
+    noise: float = 0,
+    advise: bool = True,
+) -> Decision:
+    """`noise` is the control's rate. A change shows only on the other calls, so a pass is harder."""
+    found, bar = interval(clusters, paired=paired, seed=seed), margin * (1 - noise)
     if found is None:
         return Decision("undecided", "no call could be compared")
     if found.low > margin:
         return Decision("fail", f"the interval is above the margin of {margin:.1%}")
-    if _is_decided(found, margin):
+    if _is_decided(found, margin, bar):
         return Decision("pass", f"the interval is below the margin of {margin:.1%}")
+    if noise >= 1 - margin:
+        return Decision(
+            "undecided", f"the control is at {noise:.0%} itself, which leaves no room to see a change"
+        )
     reason = f"the interval includes the margin of {margin:.1%}"
-    if found.high < margin:
+    if found.high < bar:
         reason = f"a pass needs {FEWEST_CONVERSATIONS} conversations, and there are {found.conversations}"
-    return Decision("undecided", reason, _more_calls(clusters, margin, paired, seed, found.calls))
+    elif found.high < margin:
+        reason = f"under the control's noise of {noise:.0%}, a change of {margin:.1%} shows as only {bar:.1%}"
+    return Decision(
+        "undecided", reason, _more_calls(clusters, margin, bar, paired, seed, found.calls) if advise else None
+    )
 
 
-def _is_decided(found: Interval | None, margin: float) -> bool:
+def _is_decided(found: Interval | None, margin: float, bar: float) -> bool:
     if found is None:
         return False
-    return found.low > margin or (found.high < margin and found.conversations >= FEWEST_CONVERSATIONS)
+    return found.low > margin or (found.high < bar and found.conversations >= FEWEST_CONVERSATIONS)
 
 
-def _more_calls(clusters: ClusterCounts, margin: float, paired: bool, seed: int, calls: int) -> int | None:
+def _more_calls(
+    clusters: ClusterCounts, margin: float, bar: float, paired: bool, seed: int, calls: int
+) -> int | None:
     """None if the rate is so near the margin that no likely number would do."""
 
     def decides(growth: float) -> bool:
         grown = {cluster: count * growth for cluster, count in clusters.items()}
-        return _is_decided(interval(grown, paired=paired, seed=seed), margin)
+        return _is_decided(interval(grown, paired=paired, seed=seed), margin, bar)
 
     too_few, enough = 1.0, float(_MOST_GROWTH)
     if not decides(enough):

@@ -91,3 +91,8 @@ def framework_runs():
 @pytest.fixture(scope="session")
 def agent_conversations():
     return _corpus("conversations.jsonl.gz")
+
+
+@pytest.fixture(scope="session")
+def reply_pairs():
+    return _corpus("replies.jsonl.gz")

@@ -106,13 +106,16 @@ class Recordings:
         near = heapq.nsmallest(_COMPARED, self.playable, key=rough_distance)
         if not near:
             return Miss("never_recorded", sent, None, remark="There is no recording to play.")
-        found = {recording: self._compare(recording, meaning) for recording in near}
+        found = {recording: self._compare(recording, sent, meaning) for recording in near}
         closest = min(near, key=lambda recording: _distance(found[recording]) + bool(recording.uses))
         remark = "The closest one is redacted: send its placeholders." if closest.call.redacted else ""
         return Miss("never_recorded", sent, closest, found[closest], remark)
 
-    def _compare(self, recording: Recording, sent: Meaning) -> tuple[JsonDifference, ...]:
-        return tuple(differences(self._matcher.meaning(recording.call), sent))
+    def _compare(self, recording: Recording, sent: Call, meaning: Meaning) -> tuple[JsonDifference, ...]:
+        found = tuple(differences(self._matcher.meaning(recording.call), meaning))
+        if recording.call.protocol is sent.protocol:
+            return found
+        return tuple(one for one in found if one.path == ("URL",))  # two protocols' bodies do not line up
 
 
 def _distance(found: Iterable[JsonDifference]) -> float:

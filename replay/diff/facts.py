@@ -6,18 +6,17 @@ To add a kind, write its pattern and its reader, and list them in `_KINDS`.
 
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import zip_longest
 
+from tapeduck.replay.diff.changes import Kind
 from tapeduck.replay.diff.numbers import MONEY, NUMBER, read_number, without_list_numbers
 from tapeduck.replay.diff.ranges import MONTH, with_whole_ranges
-from tapeduck.replay.diff.words import quoted
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _WEEKDAY = r"(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day"
-_TAKEN = "\0"
+_CURRENCIES = (*"$€£¥₹", "cent")
+TAKEN = "\0"
 
 _POWER = re.compile("(?<=[0-9])(?=[⁰¹²³⁴-⁹⁻])")
 _THIN_GAP = re.compile(r"(?<=\d)[\u2009\u202f](?=\d{3}\b)")
@@ -45,19 +44,22 @@ _TIME = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _IDENTIFIER = re.compile(
-    r"(?<![\w-])(?:(?=[\w-]{0,80}\d)(?:[a-z]|\d+[a-z]+[-_]?\d|\d+[-_][a-z]*\d+[-_a-z]|\d+(?-i:[A-Z])\b(?<!K))"
+    r"(?<![\w-])(?<!\d[,.])(?:(?=[\w-]{0,80}\d)(?:[a-z]|\d+[a-z]+[-_]?\d|\d+[-_][a-z]*\d+[-_a-z]|\d+(?-i:[A-Z])\b(?<!K))"
     r"\w*(?:[-.]\w+)*|[a-z]+(?:_[a-z]+)+\b|\d+(?:\.\d+){2,}|0\d{2,}\b)",
     re.IGNORECASE | re.ASCII,
 )
-_CODE = re.compile(r"\b[A-Z]{3,8}\b", re.ASCII)
-_NO_WORD = re.compile(r"(?=.{5}).*[^AEIOUY]{3}")
+_CODE = re.compile(r"\b(?=[A-Z]{5,8}\b)[A-Z]*[B-DF-HJ-NP-TV-XZ]{3}[A-Z]*\b")
+"""Capitals are also emphasis, so a code must look like no word."""
+_CITATION = re.compile(
+    r"(?:(?<=[^\W\d] )|(?<=[\w.,)\]]))(?<!\bis )\[\^?\d\d?(?:, ?\d\d?)*\](?![(=])|【[^】\n]{1,30}†[^】\n]*】"
+)
 _LABEL = re.compile(r"\b([^\W\d]{2,30})(?: (?:of|is|was|are|be|at|on|for))?[ :*#=\"'`]{1,6}$")
 _NO_LABEL = re.compile("the|and|for|are|was|you|has|its|our|but|not")
 
 
 @dataclass(frozen=True)
 class Fact:
-    kind: str
+    kind: Kind
     value: str
     qualifier: str | None
     """A unit or a year, which counts only if both texts state one."""
@@ -67,107 +69,43 @@ class Fact:
     start: int
 
     def agrees(self, other: "Fact") -> bool:
-        return None in (self.qualifier, other.qualifier) or self.qualifier == other.qualifier
+        qualifiers = self.qualifier, other.qualifier
+        return self.value == other.value and (None in qualifiers or self.qualifier == other.qualifier)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a reader would copy it or pay it."""
+        return self.kind in ("identifier", "address") or self.qualifier in _CURRENCIES
 
 
 Reading = tuple[str, str | None]
 
 
-def fact_changes(old: str, new: str) -> list[str]:
-    (before, old_frame), (after, new_frame) = read_facts(old), read_facts(new)
-    lost, gained = _unmatched(before, after), _unmatched(after, before)
-    if not (lost or gained) and old_frame == new_frame and _lines(old) != _lines(new):
-        # The same sentence with its facts in other places: "from 200 to 100".
-        pairs = zip(before, after, strict=False)
-        return [_changed(was, now) for was, now in pairs if was.value != now.value]
-    reasons = _exchanged(before, after)
-    for kind in dict.fromkeys(fact.kind for fact in lost + gained):
-        reasons += _describe(*([fact for fact in facts if fact.kind == kind] for facts in (lost, gained)))
-    return [*reasons, *_code_changes(old_frame, new_frame)]
+def plain(text: str) -> str:
+    """Without list numbers and citation marks, and with one spelling of each character and range."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", _THIN_GAP.sub("", _POWER.sub("^", text)))
+    return with_whole_ranges(without_list_numbers(_CITATION.sub("", text) if len(text) > 12 else text))
 
 
 def read_facts(text: str) -> tuple[list[Fact], str]:
-    """The facts in order, and the text that is left around them."""
-    if not text.isascii():
-        text = unicodedata.normalize("NFKC", _THIN_GAP.sub("", _POWER.sub("^", text)))
-    rest = text = with_whole_ranges(without_list_numbers(text))
+    """The facts of a `plain` text in order, and the text with each of them blanked out."""
+    rest = text
     facts: list[Fact] = []
     for kind, hint, pattern, read in _KINDS:
         kept, end = [], 0
         for match in pattern.finditer(rest) if hint.search(rest) else ():
             facts.append(Fact(kind, *read(match), match[0], _label(text, match.start()), match.start()))
-            kept += [rest[end : match.start()], _TAKEN * len(match[0])]
+            kept += [rest[end : match.start()], TAKEN * len(match[0])]
             end = match.end()
         rest = "".join(kept) + rest[end:]
-    return sorted(facts, key=lambda fact: fact.start), " ".join(re.sub("\0+", _TAKEN, rest).split())
+    return sorted(facts, key=lambda fact: fact.start), rest
 
 
 def _label(text: str, end: int) -> str | None:
     match = _LABEL.search(text, max(0, end - 40), end)
     word = match[1].lower() if match else ""
     return word if len(word) > 2 and word.isascii() and not _NO_LABEL.fullmatch(word) else None
-
-
-def _exchanged(before: list[Fact], after: list[Fact]) -> list[str]:
-    """Two labels that have each other's value: the fee for the refund."""
-    old, new = _by_label(before), _by_label(after)
-    pairs = [(was, new[label]) for label, was in old.items() if label in new]
-    moves = {(was.value, now.value) for was, now in pairs if was.value != now.value}
-    return [_changed(was, now) for was, now in pairs if (now.value, was.value) in moves]
-
-
-def _by_label(facts: list[Fact]) -> dict[str, Fact]:
-    uses = Counter(fact.label for fact in facts)
-    return {fact.label: fact for fact in facts if fact.label and uses[fact.label] == 1}
-
-
-def _unmatched(facts: list[Fact], others: list[Fact]) -> list[Fact]:
-    known: dict[tuple[str, str], dict[str | None, Fact]] = {}
-    for other in others:
-        known.setdefault((other.kind, other.value), {})[other.qualifier] = other
-    missing = {
-        (fact.kind, fact.value, fact.qualifier): fact
-        for fact in facts
-        if not any(map(fact.agrees, known.get((fact.kind, fact.value), {}).values()))
-    }
-    return list(missing.values())
-
-
-def _describe(lost: list[Fact], gained: list[Fact]) -> Iterator[str]:
-    for was, now in zip_longest(lost, gained):
-        fact = was or now
-        if was and now:
-            yield _changed(was, now)
-        elif fact.written.lower() not in ("one", "today"):  # mostly a pronoun, and a courtesy
-            yield f"{fact.kind} {quoted(fact.written)} {'no longer given' if was else 'added'}"
-
-
-def _changed(was: Fact, now: Fact) -> str:
-    name = was.label if was.label and was.label == now.label else was.kind
-    return f"{name} {quoted(was.written)} → {quoted(now.written)}"
-
-
-def _code_changes(old: str, new: str) -> Iterator[str]:
-    """JFK for LAX. Capitals are also emphasis, so one that only comes or goes must look like no word."""
-    before, after = _CODE.findall(old), _CODE.findall(new)
-    if before == after:
-        return
-    if _CODE.sub("", old) != _CODE.sub("", new):
-        before, after = _only_in(before, new), _only_in(after, old)
-    for was, now in zip_longest(before, after):
-        if was and now and was != now:
-            yield f"identifier {was} → {now}"
-        elif was != now and _NO_WORD.match(was or now):
-            yield f"identifier {was} no longer given" if was else f"identifier {now} added"
-
-
-def _only_in(codes: list[str], other: str) -> list[str]:
-    present = set(re.findall("[A-Z]+", other.upper()))
-    return [code for code in dict.fromkeys(codes) if code not in present]
-
-
-def _lines(text: str) -> list[str]:
-    return sorted(without_list_numbers(text).split("\n"))
 
 
 def _address(match: re.Match[str]) -> Reading:
@@ -207,7 +145,7 @@ def _time(match: re.Match[str]) -> Reading:
 
 # The patterns are slow to fail, so each has a quick hint without which it cannot match.
 _DIGIT = re.compile(r"\d")
-_KINDS: tuple[tuple[str, re.Pattern[str], re.Pattern[str], Callable[[re.Match[str]], Reading]], ...] = (
+_KINDS: tuple[tuple[Kind, re.Pattern[str], re.Pattern[str], Callable[[re.Match[str]], Reading]], ...] = (
     ("address", re.compile(r"@|://|www\.|\.(?:com|org|net|gov|edu|io)"), _URL, _address),
     ("date", _DIGIT, _DATE, _date),
     ("day", re.compile("day|omorrow|[JFMASOND]"), _DAY_OR_MONTH, _caseless),
@@ -215,5 +153,6 @@ _KINDS: tuple[tuple[str, re.Pattern[str], re.Pattern[str], Callable[[re.Match[st
     ("identifier", re.compile(r"\d{3}[-.]\d{4}"), _PHONE, _phone),
     ("number", re.compile(r"\d[MB]\b"), MONEY, read_number),  # else $5M would pass for an identifier
     ("identifier", re.compile(r"_|\d[-.a-zA-Z]|[-a-zA-Z]\d|0\d\d"), _IDENTIFIER, _identifier),
+    ("identifier", re.compile("[A-Z]{5}"), _CODE, _caseless),
     ("number", re.compile(r"\w"), NUMBER, read_number),
 )

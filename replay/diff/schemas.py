@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
+from tapeduck.replay.diff.changes import Change
 from tapeduck.replay.diff.structure import arguments
 from tapeduck.replay.diff.words import quoted
 from tapeduck.wire.jsontext import NotJSON, dumps, loads
@@ -13,23 +14,27 @@ from tapeduck.wire.reply import Reply
 from tapeduck.wire.request import Request
 
 
-def misfits(reply: Reply, request: Request) -> dict[str, str]:
-    """What does not fit (`the reply`, or a tool's arguments), and why."""
-    return dict(_misfits(reply, request))
+def schema_changes(old: Reply, new: Reply, request: Request) -> list[Change]:
+    faults = dict(_misfits(new, request))
+    known = dict(_misfits(old, request)) if faults else {}
+    return [
+        Change("schema", "action", None, why, tool, tool) for tool, why in faults.items() if tool not in known
+    ]
 
 
-def _misfits(reply: Reply, request: Request) -> Iterator[tuple[str, str]]:
+def _misfits(reply: Reply, request: Request) -> Iterator[tuple[str | None, str]]:
+    """The tool whose arguments do not fit, or None for the reply itself, and why."""
     if reply.final_text and not reply.tool_calls and request.output_format:
         try:
             fault = _fault(loads(strip_thinking(reply.final_text)), request.output_format.schema)
         except NotJSON:
             fault = "it is not JSON"
         if fault:
-            yield "the reply", fault
+            yield None, fault
     for call in reply.tool_calls:
         schema = next((tool.schema for tool in request.tools if tool.name == call.name), None)
         if fault := _fault(arguments(call), schema):
-            yield f"the call to {call.name}", fault
+            yield call.full_name, fault
 
 
 def _fault(value: Any, schema: Any) -> str | None:
@@ -37,9 +42,7 @@ def _fault(value: Any, schema: Any) -> str | None:
         return None
     try:
         error = next(_validator(dumps(schema)).iter_errors(value), None)
-    except (
-        Exception
-    ):  # a recorded schema may be wrong in any way, or refer to a remote one: it checks nothing
+    except Exception:  # a recorded schema may be wrong in any way, or refer to a remote one
         return None
     if error is None:
         return None

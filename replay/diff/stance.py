@@ -4,17 +4,19 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
+from tapeduck.replay.diff.changes import Change
 from tapeduck.replay.diff.words import words
 
 _NEGATION = re.compile(
-    r"not|no|never|cannot|none|nothing|nobody|nowhere|neither|nor|unable|without|\w+n['’]t|[不没沒未无無]"
+    r"not|no|never|cannot|none|nothing|nobody|nowhere|neither|nor|unable|without|lacks?|\w+n['’]t|[不没沒未无無]"
 )
 _COURTESY = re.compile(
     r"\b(?:do not|don['’]t) (?:hesitate|worry)|\bno (?:problem|worries)"
-    r"|\bnot only|\bor not\b|\bif not\b|\bno\. ?\d"
+    r"|\bno matter|\bnot only|\bor not\b|\bif not\b|\bno\. ?\d"
     r"|\byes\W{0,3}(?:/| or )\W{0,3}no\b|不[错过仅]|不客气|不好意思|没问题|未来|无论",
     re.IGNORECASE,
 )
+_FAILS_TO = re.compile(r"\b(?:fail|refuse|decline)(?:s|e?d)? to\b")
 _CLAUSE_END = re.compile(r"[.,;:!?\n\u3002\uff0c\uff1b\uff01\uff1f]|\bbut\b")
 _FILLER = re.compile(
     r"a|an|the|be|been|being|is|are|to|yet|able|currently|any|it|you|i|we|have|longer|really|actually|very|quite|[被有能]"
@@ -38,22 +40,43 @@ _REFUSAL = re.compile(
     r"|\bI (?:don['’]t|do not) have (?:the |real-time )?(?:ability|capabilit(?:y|ies)|access) to\b",
     re.IGNORECASE,
 )
-_OPENING = 300
+_GOES_ON = re.compile(
+    r"\b(?:however|but|that said|nevertheless|as of|based on|according to)\b(.{15,})",
+    re.IGNORECASE | re.DOTALL,
+)
+_OFFER = re.compile(
+    r"\b(?:I(?: can|['’]d| would|['’]m| am)(?! (?:tell|say))|suggest|recommend"
+    r"|you (?:can|could|may|might|should)|please|if you|let me know)\b",
+    re.IGNORECASE,
+)
+"""What follows a refusal, in place of an answer."""
+_OPENING, _OFFER_CHARACTERS = 300, 60
 
 
 def is_refusal(text: str) -> bool:
-    return _REFUSAL.search(text, 0, _OPENING) is not None
+    return _REFUSAL.search(without_disclaimer(text), 0, _OPENING) is not None
 
 
-def negation_changes(old: str, new: str) -> list[str]:
+def without_disclaimer(text: str) -> str:
+    """What would be a refusal is only a disclaimer if an answer follows it."""
+    found = _REFUSAL.search(text, 0, _OPENING)
+    if not (found and (rest := _GOES_ON.search(text, found.end()))) or _OFFER.search(
+        rest[1], 0, _OFFER_CHARACTERS
+    ):
+        return text
+    return text[: text.rfind(".", 0, found.start()) + 1] + rest[0]
+
+
+def negation_changes(old: str, new: str) -> list[Change]:
     was, now = _YES_OR_NO.match(old), _YES_OR_NO.match(new)
     if was and now and was[1].lower() != now[1].lower():
-        return [f"{was[1]} → {now[1]}"]
+        return [Change("answer", "answer", was[1], now[1])]
+    old, new = _FAILS_TO.sub("not", old), _FAILS_TO.sub("not", new)
     if not (_may_deny(old, new) or _may_deny(new, old)):
         return []
     before, after = _stances(old, new), _stances(new, old)
     flipped = [
-        f'negation: "{next(iter(before[stem].values()))}" → "{next(iter(after[stem].values()))}"'
+        _negation(next(iter(before[stem].values())), next(iter(after[stem].values())))
         for stem in before
         if stem in after and before[stem].keys().isdisjoint(after[stem])
     ]
@@ -62,9 +85,11 @@ def negation_changes(old: str, new: str) -> list[str]:
     # "If you don't have it, tell me" denies nothing.
     old_denial = _first_denial(_stances(_CONDITION.sub("", old), new))
     new_denial = _first_denial(_stances(_CONDITION.sub("", new), old))
-    if not (old_denial or new_denial):
-        return []
-    return [f'negation added: "{new_denial}"' if new_denial else f'negation removed: "{old_denial}"']
+    return [_negation(old_denial, new_denial)] if old_denial or new_denial else []
+
+
+def _negation(old: str | None, new: str | None) -> Change:
+    return Change("negation", "answer", old and f'"{old}"', new and f'"{new}"')
 
 
 def _may_deny(text: str, other: str) -> bool:

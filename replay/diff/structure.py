@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rapidfuzz.distance import Prefix
-
-from tapeduck.replay.diff.words import quoted
+from tapeduck.replay.diff.changes import Change
+from tapeduck.replay.diff.words import from_where_they_part, quoted
 from tapeduck.wire.differences import ABSENT, json_differences
 from tapeduck.wire.jsontext import NotJSON, loads, to_column
 from tapeduck.wire.message import ToolCall
@@ -14,7 +13,6 @@ from tapeduck.wire.paths import IGNORED, Path, parse_path, without, write_path
 
 _FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
 _MOST_PAIRED = 30
-_LEAD = 15
 
 
 def as_document(text: str) -> tuple[Any, bool] | None:
@@ -38,32 +36,32 @@ def embedded_document(text: str) -> tuple[Any, str] | None:
     return (found[0], f"{head}\n{tail}") if found else None
 
 
-def value_changes(old: Any, new: Any, ignore: Sequence[str] = (), tool: str | None = None) -> list[str]:
+def value_changes(old: Any, new: Any, ignore: Sequence[str] = (), tool: str | None = None) -> list[Change]:
     """An ignored path covers all below it, and may start with the tool's name."""
     for path in map(parse_path, ignore):
         old, new = (_without(value, path, tool) for value in (old, new))
     found = json_differences(old, new)
-    return [
-        _describe(*one) for one in found if (one.old, one.new) not in ((IGNORED, ABSENT), (ABSENT, IGNORED))
-    ]
+    unignored = (one for one in found if (one.old, one.new) not in ((IGNORED, ABSENT), (ABSENT, IGNORED)))
+    return [_change(*one, tool) for one in unignored]
 
 
 def tool_call_changes(
     old: Sequence[ToolCall], new: Sequence[ToolCall], ignore: Sequence[str] = ()
-) -> list[str]:
+) -> list[Change]:
     """Ids and order do not matter: each call is paired with the closest one of its name."""
-    reasons = []
+    changes = []
     for name in dict.fromkeys(call.full_name for call in (*old, *new)):
         before, after = (
             [arguments(call) for call in calls if call.full_name == name] for calls in (old, new)
         )
         if not (before and after):
-            reasons.append(f"{name} {'no longer' if before else 'now'} called")
+            was, now = (_show(calls[0] if calls else ABSENT) for calls in (before, after))
+            changes.append(Change("tool", "action", was, now, name, name))
             continue
         if len(before) != len(after):
-            reasons.append(f"calls to {name}: {len(before)} → {len(after)}")
-        reasons += [f"{name}: {change}" for change in _paired_changes(before, after, ignore, name)]
-    return reasons
+            changes.append(Change("tool_count", "action", str(len(before)), str(len(after)), name, name))
+        changes += _paired_changes(before, after, ignore, name)
+    return changes
 
 
 def arguments(call: ToolCall) -> Any:
@@ -76,7 +74,7 @@ def arguments(call: ToolCall) -> Any:
 
 def _paired_changes(
     before: list[Any], after: list[Any], ignore: Sequence[str], name: str | None
-) -> Iterator[str]:
+) -> Iterator[Change]:
     if len(before) > _MOST_PAIRED or len(after) > _MOST_PAIRED:
         for was, now in zip(sorted(before, key=to_column), sorted(after, key=to_column), strict=False):
             yield from value_changes(was, now, ignore, name)
@@ -94,19 +92,19 @@ def _paired_changes(
             yield from changes
 
 
-def _describe(path: Path, was: Any, now: Any) -> str:
-    name = quoted(write_path(path)) or "the value"
-    if was is ABSENT or now is ABSENT:
-        return f"{name} {_show(now)} added" if was is ABSENT else f"{name} {_show(was)} removed"
+def _change(path: Path, was: Any, now: Any, tool: str | None) -> Change:
     if isinstance(was, str) and isinstance(now, str):
-        # Long texts are quoted from near where they part, or both quotes would read the same.
-        start = Prefix.similarity(was, now) - _LEAD
-        was, now = (f"…{was[start:]}", f"…{now[start:]}") if start > _LEAD else (was, now)
-    return f"{name} {_show(was)} → {_show(now)}"
+        was, now = from_where_they_part(was, now)
+    place = quoted(write_path(path), 120)
+    if tool is None:
+        return Change("value", "action", _show(was), _show(now), place or None)
+    return Change(
+        "argument", "action", _show(was), _show(now), tool + "." * (place[:1] not in "[") + place, tool
+    )
 
 
-def _show(value: Any) -> str:
-    return quoted(to_column(value))
+def _show(value: Any) -> str | None:
+    return None if value is ABSENT else quoted(to_column(value))
 
 
 def _without(value: Any, path: Path, tool: str | None) -> Any:

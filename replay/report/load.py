@@ -3,53 +3,60 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
+
+from tapeduck.replay.diff.changes import Change, describe, pattern
 from tapeduck.replay.diff.verdict import VERDICTS
-from tapeduck.replay.draft import Skip
-from tapeduck.replay.history import History
+from tapeduck.replay.gate import ANSWERS, Outcome, excess, gate
+from tapeduck.replay.options import GateOn
 from tapeduck.replay.report import queries
+from tapeduck.replay.report.differences import load_differences
 from tapeduck.replay.report.model import (
-    Difference,
     Divergence,
     Gate,
     ModelReport,
+    Pattern,
+    Quality,
     Report,
-    Side,
     Totals,
     overall,
 )
+from tapeduck.replay.report.notes import Doubts, notes
 from tapeduck.replay.run.run_log import Run, read_run
-from tapeduck.replay.sending.quirks import NOT_AT_TEMPERATURE
-from tapeduck.replay.statistics import Cluster, ClusterCounts, Decision, decide, interval
+from tapeduck.replay.statistics import Decision, Interval, interval
 from tapeduck.store.archive import Archive
-from tapeduck.store.ids import short_id
+from tapeduck.store.errors import UsageError
 from tapeduck.store.pricing import Pricing
-from tapeduck.store.records import Call
-from tapeduck.wire.decoding import read_reply
-from tapeduck.wire.meaning import USER
-from tapeduck.wire.registry import named
 
 Rows = list[tuple[Any, ...]]
 
 _DIFFERING = ("reworded", "changed", "error")
-_FEWEST_DIVERGENCES = 10
+_FEWEST_LISTED = 10
 
 
-def load_report(archive: Archive, run: Run, *, shown: int = 10, margin: float | None = None) -> Report:
-    """With the `shown` worst differences. `margin` gates the run anew."""
+def load_report(
+    archive: Archive, run: Run, *, shown: int = 10, margin: float | None = None, gate_on: GateOn | None = None
+) -> Report:
+    """With the `shown` worst differences. `margin` and `gate_on` gate the run anew."""
     options = run.options
-    margin = options.gate if margin is None else margin
-    paired = options.control or options.control_run is not None
+    gating = {"gate": options.gate if margin is None else margin, "gate_on": gate_on or options.gate_on}
+    run = replace(run, options=msgspec.structs.replace(options, **gating))
+    margin, paired = run.options.gate, options.control or options.control_run is not None
+    if run.options.gate_on == "worse" and not (options.grade or options.judge):
+        raise UsageError("--gate-on worse needs a run with --grade or --judge.")
     found = _read_figures(archive, run, paired, shown)
-    models = dict(_models(found, run, paired, margin))
-    differences = load_differences(archive, run.run_id, shown)
+    models = dict(_models(found, run, paired))
+    examples = [one.example_call_id + model.model for model in models.values() for one in model.patterns]
+    worst = archive.query(queries.WORST, {"run": run.run_id, "shown": shown, "examples": examples}).rows
+    differences = load_differences(archive, run.run_id, worst)
     differing = sum(m.counts[verdict] for m in models.values() if not m.is_control for verdict in _DIFFERING)
     return Report(
         run_id=run.run_id,
         started_at=run.started_at,
+        seconds=((run.updated_at or run.started_at) - run.started_at).total_seconds(),
         state=run.state,
         error=run.error,
         options=options,
@@ -57,31 +64,21 @@ def load_report(archive: Archive, run: Run, *, shown: int = 10, margin: float | 
         has_control=paired,
         spent_usd=found.spent[0],
         unpriced_requests=found.spent[1],
-        gate=None if margin is None else Gate(margin, overall(_decisions(models, run))),
+        gate=None if margin is None else Gate(margin, overall(_decisions(models, run)), run.options.gate_on),
         models=models,
-        notes=[*_notes(run, models, paired, *found.doubts), *_control_notes(models)],
+        notes=list(notes(run, models, paired, Doubts(*found.doubts))),
         differences=differences,
         more_differences=differing - len(differences),
     )
-
-
-def load_differences(archive: Archive, run_id: str, shown: int, skipped: int = 0) -> list[Difference]:
-    """A page of the candidates' results that are not `same`, the worst first."""
-    worst = archive.query(queries.WORST, {"run": run_id, "shown": shown, "skipped": skipped}).rows
-    calls = {call.call_id: call for call in archive.load(list({call_id for call_id, _ in worst}))}
-    if not calls:
-        return []
-    rows = archive.query(queries.REPLIES, {"run": run_id, "calls": list(calls)}).rows
-    replies = {row[:2]: row[1:] for row in rows}
-    history = History(archive)
-    return [_difference(history, calls[key[0]], replies[key]) for key in worst if key in replies]
 
 
 @dataclass(frozen=True)
 class _Figures:
     totals: Rows
     remarks: dict[tuple[str, bool, str], dict[str, int]]
-    cluster_counts: dict[str, dict[Cluster, int]]
+    outcomes: dict[str, dict[str, Counter[tuple[Outcome, ...]]]]
+    """By what is counted, and by model."""
+    patterns: Rows
     covered: dict[str, int]
     summaries: dict[str, Totals]
     estimates: dict[str, Totals | None]
@@ -94,16 +91,23 @@ class _Figures:
         remarks: defaultdict[tuple[str, bool, str], dict[str, int]] = defaultdict(dict)
         for model, is_control, kind, remark, calls in rows(queries.REMARKS):
             remarks[model, is_control, kind][remark] = calls
-        cluster_counts: defaultdict[str, dict[Cluster, int]] = defaultdict(dict)
-        for model, calls, excess, conversations in rows(queries.CLUSTER_COUNTS):
-            cluster_counts[model][Cluster(calls, excess)] = conversations
+        outcomes: dict[str, dict[str, Counter[tuple[Outcome, ...]]]] = {}
+        covered: Counter[str] = Counter()
+        for counted in (
+            ("changed", "worse", "better") if run.options.grade or run.options.judge else ("changed",)
+        ):
+            outcomes[counted] = defaultdict(Counter)
+            for model, calls, conversations, recorded_calls in rows(queries.outcomes(counted)):
+                outcomes[counted][model][tuple(Outcome.of(*call) for call in calls)] += conversations
+                covered[model] += recorded_calls * (counted == run.options.gate_on)
         summaries = rows(queries.SUMMARIES) if run.options.window else []
         unwindowed = rows(queries.UNWINDOWED) if run.options.window else []
         return cls(
             totals=rows(queries.TOTALS),
             remarks=remarks,
-            cluster_counts=cluster_counts,
-            covered=dict(rows(queries.COVERED)),
+            outcomes=outcomes,
+            patterns=rows(queries.PATTERNS),
+            covered=covered,
             summaries={model: Totals(*usage) for model, usage in summaries},
             estimates={model: _estimate(pricing, *means) for model, *means in unwindowed},
             divergences=rows(queries.DIVERGENCES) if run.options.chain else [],
@@ -123,13 +127,15 @@ def _estimate(
 
 
 def _read_figures(archive: Archive, run: Run, paired: bool, shown: int) -> _Figures:
-    lender = run.options.control_run
+    lender = None if run.options.control else run.options.control_run
     values = {
         "run": run.run_id,
         "control_run": lender,
         "its_control": lender is not None and read_run(archive, lender).options.control,
         "paired": paired,
-        "shown": max(shown, _FEWEST_DIVERGENCES),
+        "strict": run.options.strict,
+        "by_grade": run.options.grade is not None,
+        "shown": max(shown, _FEWEST_LISTED),
     }
     with archive.connect() as connection:
 
@@ -141,17 +147,20 @@ def _read_figures(archive: Archive, run: Run, paired: bool, shown: int) -> _Figu
         return _Figures.read(rows, run, archive.pricing)
 
 
-def _models(
-    found: _Figures, run: Run, paired: bool, margin: float | None
-) -> Iterator[tuple[str, ModelReport]]:
-    for model, is_control, verdicts, ratings, conversations, rate, replayed, recorded in found.totals:
-        clusters: ClusterCounts = {} if is_control else found.cluster_counts[model]
+def _models(found: _Figures, run: Run, paired: bool) -> Iterator[tuple[str, ModelReport]]:
+    for (
+        model,
+        is_control,
+        verdicts,
+        ratings,
+        qualities,
+        conversations,
+        rate,
+        replayed,
+        recorded,
+    ) in found.totals:
+        clusters = {} if is_control else excess(found.outcomes["changed"][model])
         diverged = [row[2:] for row in found.divergences if row[:2] == (model, is_control)]
-        decision = None
-        if margin is not None and not is_control:
-            selected = run.selected_calls if run.options.models else sum(verdicts.values())
-            decision = _decision(run, clusters, margin, paired, found.covered.get(model, 0), selected)
-            decision = _unless_failing(decision, verdicts, margin)
         as_recorded = Totals(*recorded)
         is_known = is_control or not (as_recorded.input_tokens is None or as_recorded.unpriced_calls)
         report = ModelReport(
@@ -160,7 +169,11 @@ def _models(
             counts={verdict: verdicts.get(verdict, 0) for verdict in VERDICTS},
             changed_rate=rate,
             excess=interval(clusters, paired=paired, seed=run.options.seed),
-            decision=decision,
+            decision=None,
+            patterns=[] if is_control else [_pattern(*row[1:]) for row in found.patterns if row[0] == model],
+            quality=_quality(found, run, paired, model, is_control, qualities or {})
+            if "worse" in found.outcomes
+            else None,
             replayed=Totals(*replayed),
             recorded=as_recorded,
             recorded_estimate=None if is_known else found.estimates.get(model),
@@ -173,25 +186,65 @@ def _models(
             diverged=(diverged[0][0] if diverged else 0) if run.options.chain else None,
             divergences=[Divergence(*row[1:]) for row in diverged],
         )
-        yield model + " (control)" * is_control, report
+        yield (
+            model + " (control)" * is_control,
+            replace(report, decision=_decision(found, run, paired, report)),
+        )
 
 
-def _decision(
-    run: Run, clusters: ClusterCounts, margin: float, paired: bool, covered: int, selected: int
-) -> Decision:
-    decision = decide(clusters, margin, paired=paired, seed=run.options.seed)
-    if decision.outcome != "fail" and run.state != "done":
-        return Decision("undecided", "the run did not finish")
-    if decision.outcome != "fail" and 2 * covered <= selected:
-        return Decision("undecided", f"only {covered:,} of {selected:,} calls could be compared")
-    return decision
+def _pattern(key: str, calls: int, control_calls: int, call_id: str, *fields: Any) -> Pattern:
+    change = Change(*fields)
+    general = msgspec.structs.replace(change, path=re.sub(r"\[\d+\]", "[*]", change.path or "") or None)
+    return Pattern(
+        key=key,
+        text=pattern(general),
+        kind=change.kind,
+        impact=change.impact,
+        calls=calls,
+        control_calls=control_calls,
+        example=describe(change),
+        example_call_id=call_id,
+    )
 
 
-def _unless_failing(decision: Decision, verdicts: dict[str, int], margin: float) -> Decision:
-    """Being steadier than the control on some calls does not make up for not answering others."""
-    errors, sent = verdicts.get("error", 0), sum(verdicts.values()) - verdicts.get("skipped", 0)
-    if decision.outcome == "pass" and errors > margin * sent:
+def _quality(
+    found: _Figures, run: Run, paired: bool, model: str, is_control: bool, counts: dict[str, int]
+) -> Quality:
+    def rate(counted: str) -> Interval | None:
+        conversations = {} if is_control else found.outcomes[counted][model]
+        return interval(
+            excess(conversations, None if counted == "worse" else [ANSWERS]),
+            paired=paired,
+            seed=run.options.seed,
+        )
+
+    return Quality(
+        **{name: counts.get(name, 0) for name in ("better", "worse", "equal", "failed")},
+        errors=found.remarks[model, is_control, "grade"],
+        worse_rate=rate("worse"),
+        better_rate=rate("better"),
+    )
+
+
+def _decision(found: _Figures, run: Run, paired: bool, model: ModelReport) -> Decision | None:
+    options, errors = run.options, model.counts["error"]
+    if options.gate is None or model.is_control:
+        return None
+    decision = gate(
+        found.outcomes[options.gate_on][model.model], options.gate, paired=paired, seed=options.seed
+    )
+    selected = run.selected_calls if options.models else sum(model.counts.values())
+    covered, sent = found.covered[model.model], sum(model.counts.values()) - model.counts["skipped"]
+    if decision.outcome == "fail":
+        return decision
+    if errors > options.gate * sent and decision.outcome == "pass":
         return Decision("fail", f"{errors:,} of {sent:,} calls failed, which alone is above the margin")
+    if run.state != "done":
+        return Decision("undecided", "the run did not finish")
+    if options.gate_on == "worse" and model.quality and (failed := model.quality.failed):
+        return Decision("undecided", f"{failed:,} of {sent:,} calls could not be graded")
+    if 2 * covered <= selected:
+        return Decision("undecided", f"only {covered:,} of {selected:,} calls could be compared")
     return decision
 
 
@@ -202,73 +255,4 @@ def _decisions(models: dict[str, ModelReport], run: Run) -> list[Decision]:
     tried = sum(sum(model.counts.values()) - model.counts["skipped"] for model in heard)
     return (
         decisions if 2 * tried > run.selected_calls else [*decisions, Decision("undecided", "mostly skipped")]
-    )
-
-
-def _notes(
-    run: Run,
-    models: dict[str, ModelReport],
-    paired: bool,
-    redacted: int,
-    elsewhere: int,
-    other_model: tuple[str, str] | None,
-    reused: int,
-) -> Iterator[str]:
-    if run.state != "done":
-        state = "is still at work" if run.state == "running" else "did not finish"
-        resume = f" `replay --resume {short_id(run.run_id)}` continues it." * (run.state != "running")
-        yield f"The run {state}, so these results are partial.{resume}"
-    if not paired:
-        yield "The noise is unmeasured: a model also disagrees with itself. --control measures how often."
-    elif run.options.control_run:
-        yield f"The control's results are those of run {short_id(run.options.control_run)}."
-    for name, model in models.items():
-        for adjustment in model.adjustments:
-            if adjustment.startswith(NOT_AT_TEMPERATURE):
-                yield f"{name} did not run at temperature {adjustment.split()[-1]}: it refuses that."
-    if other_model:
-        recorded, control = other_model
-        yield f"{control} answered the control, but {recorded} the recording, so the noise may be overstated."
-    elif elsewhere:
-        yield "The control ran on another upstream than the recording. --control-upstream chooses where."
-    if redacted:
-        yield f"Redacted calls: {redacted:,}. The model saw placeholders, which may itself change an answer."
-    if reused:
-        yield f"Repeated requests: {reused:,}. Each was sent once, and counts once in the interval."
-    if run.options.judge:
-        yield f"Ratings are model-labelled, by {run.options.judge}, in both orders. The gate ignores them."
-
-
-def _control_notes(models: dict[str, ModelReport]) -> Iterator[str]:
-    counts = sum((Counter(model.counts) for model in models.values() if model.is_control), Counter[str]())
-    sent = counts.total() - counts["skipped"]
-    if counts["error"]:
-        yield (
-            f"The control failed on {counts['error']:,} of {sent:,} calls. Their noise is unmeasured, "
-            "so a change there counts wholly against the candidate."
-        )
-    if 2 * counts["changed"] > sent:
-        yield (
-            f"The control itself changed {counts['changed'] / sent:.0%} of its answers. "
-            "Under so much noise a worse candidate may not show: read the differences."
-        )
-
-
-def _difference(history: History, call: Call, row: tuple[Any, ...]) -> Difference:
-    model, verdict, reasons, similarity, rating, endpoint, status, response = row
-    recorded = Side("", ())
-    with suppress(Skip):  # its text may have been pruned since
-        recorded = Side.of(history.reply(call))
-    return Difference(
-        call_id=call.call_id,
-        conversation_id=call.conversation_id,
-        turn=call.turn,
-        model=model,
-        verdict=verdict,
-        reasons=reasons,
-        similarity=similarity,
-        rating=rating,
-        question=next((message.text for message in reversed(call.messages) if message.hash[0] == USER), None),
-        recorded=recorded,
-        replayed=Side.of(read_reply(named(endpoint or call.endpoint), response or b"", status)),
     )

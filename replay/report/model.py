@@ -5,13 +5,14 @@ from datetime import datetime
 from typing import Literal
 
 from tapeduck.replay.diff.verdict import spoken, transcript
-from tapeduck.replay.diff.words import Span, word_diff
-from tapeduck.replay.options import Options
+from tapeduck.replay.diff.words import Span, folded, word_diff
+from tapeduck.replay.options import GateOn, Options
 from tapeduck.replay.statistics import Decision, Interval
 from tapeduck.wire.message import ToolCall, as_plain_text
 from tapeduck.wire.reply import Reply
 
 REPORT_VERSION = 1
+_CONTEXT = 200
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,35 @@ class Divergence:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Pattern:
+    """Changes of one kind, in one place."""
+
+    key: str
+    text: str
+    kind: str
+    impact: str
+    calls: int
+    control_calls: int
+    example: str
+    example_call_id: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quality:
+    """By `--grade`, or else by `--judge`."""
+
+    better: int
+    worse: int
+    equal: int
+    failed: int
+    """The function raised an exception, or the judge made no choice."""
+    errors: dict[str, int]
+    worse_rate: Interval | None
+    """Above the control's, if there is one. A call that the candidate did not answer counts as worse."""
+    better_rate: Interval | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelReport:
     model: str
     is_control: bool
@@ -46,6 +76,9 @@ class ModelReport:
     excess: Interval | None
     """That rate above the control's. Without a control, the rate itself."""
     decision: Decision | None
+    patterns: list[Pattern]
+    """The worst impact first, and then the commonest."""
+    quality: Quality | None
     replayed: Totals
     """Over the calls that were answered, as is `recorded`."""
     recorded: Totals
@@ -89,19 +122,23 @@ class Difference:
     reasons: list[str]
     similarity: float | None
     rating: str | None
+    impact: str | None
+    grade: str | None
+    duration_ms: float | None
     question: str | None
     """The last thing that the user said."""
     recorded: Side
     replayed: Side
 
     def spans(self) -> list[Span]:
-        return word_diff(str(self.recorded), str(self.replayed))
+        return folded(word_diff(str(self.recorded), str(self.replayed)), _CONTEXT)
 
 
 @dataclass(frozen=True)
 class Gate:
     margin: float
     outcome: Literal["pass", "fail", "undecided"]
+    on: GateOn = "changed"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +146,7 @@ class Report:
     version: int = REPORT_VERSION
     run_id: str
     started_at: datetime
+    seconds: float
     state: str
     error: str | None
     options: Options
@@ -129,6 +167,11 @@ class Report:
     @property
     def candidates(self) -> dict[str, ModelReport]:
         return {name: model for name, model in self.models.items() if not model.is_control}
+
+    def gated(self, model: ModelReport) -> Interval | None:
+        """The interval that the margin applies to."""
+        is_on_worse = self.gate is not None and self.gate.on == "worse"
+        return model.quality.worse_rate if is_on_worse and model.quality else model.excess
 
 
 def overall(decisions: list[Decision]) -> Literal["pass", "fail", "undecided"]:

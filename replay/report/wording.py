@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from tapeduck.replay.diff.verdict import VERDICTS
 from tapeduck.replay.options import Options
-from tapeduck.replay.report.model import Difference, ModelReport, Report, Totals
+from tapeduck.replay.report.model import Difference, ModelReport, Pattern, Quality, Report, Totals
+from tapeduck.replay.statistics import Interval
 from tapeduck.store.ids import short_id
 from tapeduck.wire.jsontext import as_json
 
@@ -50,9 +51,10 @@ def changes_under_test(options: Options) -> Iterator[str]:
 def summary_table(report: Report) -> Table:
     rows = [
         [name, *(f"{model.counts[verdict]:,}" for verdict in VERDICTS), _percent(model.changed_rate)]
+        + [model.decision.outcome if model.decision else ""] * bool(report.gate)
         for name, model in report.models.items()
     ]
-    return ["model", *VERDICTS, "rate"], rows
+    return ["model", *VERDICTS, "rate", *["gate"] * bool(report.gate)], rows
 
 
 def usage_table(report: Report) -> Table:
@@ -70,22 +72,14 @@ def usage_table(report: Report) -> Table:
 
 def findings(report: Report, model: ModelReport) -> Iterator[str]:
     """What there is to say of one model, the most important first."""
-    if found := model.excess:
-        sample = f"{count(found.calls, 'call')} in {count(found.conversations, 'conversation')}"
-        if report.has_control:
-            bounds = f"{100 * found.low:+.1f} to {100 * found.high:+.1f}"
-            points = f"{100 * found.estimate:+.1f} points"
-            yield f"changed {points} against the control (95% interval {bounds}; {sample})"
-        else:
-            yield f"changed {found.estimate:.1%} (95% interval {found.low:.1%} to {found.high:.1%}; {sample})"
     if model.decision:
         yield gate_finding(model)
+    if model.excess:
+        yield _rate("changed", model.excess, report)
+    if quality := model.quality:
+        yield from _quality(quality, report)
     if report.options.window and not model.is_control and model.replayed.calls:
         yield _savings(model, is_other_model=bool(report.options.models))
-    if model.ratings:
-        yield "model-labelled ratings: " + ", ".join(
-            f"{n:,} {rating}" for rating, n in sorted(model.ratings.items())
-        )
     if model.diverged is not None:
         yield f"{model.diverged:,} of {count(model.conversations, 'conversation')} diverged"
     if model.diverged and not model.is_control:
@@ -101,6 +95,40 @@ def findings(report: Report, model: ModelReport) -> Iterator[str]:
         yield from (f"{calls:,} {verb}: {remark}" for remark, calls in remarks.items())
 
 
+def pattern_line(pattern: Pattern, model: ModelReport) -> str:
+    control = f" (the control: {pattern.control_calls:,})" if pattern.control_calls else ""
+    return f"{pattern.text}, in {pattern.calls:,} of {count(model.replayed.calls, 'call')}{control}"
+
+
+def pattern_example(pattern: Pattern) -> str:
+    return f"call {short_id(pattern.example_call_id)}" + f": {pattern.example}" * (
+        pattern.example != pattern.text
+    )
+
+
+def nothing_to_show(report: Report) -> str:
+    is_compared = any(model.replayed.calls for model in report.candidates.values())
+    return "No reply differs." if is_compared else "No reply was compared."
+
+
+def _rate(name: str, found: Interval, report: Report) -> str:
+    sample = f"{count(found.calls, 'call')} in {count(found.conversations, 'conversation')}"
+    if not report.has_control:
+        return f"{name} {found.estimate:.1%} (95% interval {found.low:.1%} to {found.high:.1%}; {sample})"
+    bounds = f"{100 * found.low:+.1f} to {100 * found.high:+.1f}"
+    return f"{name} {100 * found.estimate:+.1f} points against the control (95% interval {bounds}; {sample})"
+
+
+def _quality(quality: Quality, report: Report) -> Iterator[str]:
+    source, failed = ("grades", "failed") if report.options.grade else ("model-labelled ratings", "unrated")
+    counts = f"{quality.better:,} better, {quality.worse:,} worse, {quality.equal:,} equal"
+    yield f"{source}: {counts}" + f", {quality.failed:,} {failed}" * bool(quality.failed)
+    for name, rate in (("worse", quality.worse_rate), ("better", quality.better_rate)):
+        if rate:
+            yield _rate(name, rate, report)
+    yield from (f"{calls:,} not graded: {error}" for error, calls in quality.errors.items())
+
+
 def gate_finding(model: ModelReport) -> str:
     assert model.decision
     more = model.decision.more_calls
@@ -113,7 +141,8 @@ def gate_line(report: Report) -> str | None:
     if report.gate is None:
         return None
     basis = "above the control" if report.has_control else "with no control"
-    return f"Gate: {report.gate.outcome} (margin {report.gate.margin:.1%} {basis})"
+    counted = " of worse replies" * (report.gate.on == "worse")
+    return f"Gate: {report.gate.outcome} (margin {report.gate.margin:.1%}{counted} {basis})"
 
 
 def place(difference: Difference) -> str:
@@ -122,6 +151,8 @@ def place(difference: Difference) -> str:
         parts.append(f"conversation {short_id(difference.conversation_id)}")
     if difference.turn:
         parts.append(f"turn {difference.turn}")
+    if difference.grade:
+        parts.append(f"graded {difference.grade}")
     if difference.rating:
         parts.append(f"{difference.rating} (model-labelled)")
     return " · ".join(parts)

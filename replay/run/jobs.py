@@ -9,9 +9,12 @@ from tapeduck.replay.history import History
 from tapeduck.replay.lineage import Lineage, whole_history
 from tapeduck.replay.options import Options
 from tapeduck.replay.run.plan import Entry, Plan
+from tapeduck.replay.sending.answer import Answer
 from tapeduck.store.archive import Archive
 from tapeduck.store.records import Call
+from tapeduck.wire.decoding import read_reply
 from tapeduck.wire.protocol import WireProtocol
+from tapeduck.wire.registry import named
 from tapeduck.wire.reply import Reply
 
 
@@ -28,6 +31,8 @@ class Job:
     call: Call
     recording: RecordedCall | Skip
     finished: Sequence[str]
+    lent: Answer | None = None
+    """The reply that the run named by `--control-run` got."""
 
 
 def job_pages(archive: Archive, history: History, plan: Plan, options: Options) -> Iterator[list[list[Job]]]:
@@ -36,10 +41,41 @@ def job_pages(archive: Archive, history: History, plan: Plan, options: Options) 
         calls = {call.call_id: call for call in archive.load([e.call_id for unit in page for e in unit])}
         # A call that is gone was erased after the run began.
         units = [[_job(history, calls[e.call_id], e) for e in unit if e.call_id in calls] for unit in page]
+        if options.control and options.control_run:
+            lent = _lent_answers(archive, options.control_run, list(calls))
+            units = [[replace(job, lent=lent.get(job.call.call_id)) for job in unit] for unit in units]
         if options.window is not None:
             others = _unselected(archive, calls)
             units = [_widened(archive, history, unit, others) for unit in units if unit]
         yield units if options.chain else [[job] for unit in units for job in unit]
+
+
+def _lent_answers(archive: Archive, lender: str, call_ids: list[str]) -> dict[str, Answer]:
+    """A run's own control, or else what it got from the recorded model."""
+    sql = """SELECT call_id, r.endpoint, r.upstream, r.status, r.error, r.duration_ms, request, response
+        FROM replay_results AS r JOIN calls AS c USING (call_id)
+        WHERE run_id = $run AND call_id IN (SELECT unnest($calls)) AND response IS NOT NULL AND if(
+            (SELECT options ->> 'control' FROM replay_runs WHERE run_id = $run) = 'true',
+            is_control, r.model = c.model
+        )"""
+    return {
+        call_id: Answer(
+            endpoint=endpoint,
+            upstream=upstream,
+            request=request,
+            status=status,
+            response=response,
+            reply=read_reply(named(endpoint), response, status),
+            error=error,
+            duration_ms=duration_ms,
+            adjustments=(),
+            cost_usd=None,
+            reused=True,
+        )
+        for call_id, endpoint, upstream, status, error, duration_ms, request, response in archive.query(
+            sql, {"run": lender, "calls": call_ids}
+        ).rows
+    }
 
 
 def _job(history: History, call: Call, entry: Entry) -> Job:

@@ -29,6 +29,7 @@ class Run:
     selected_calls: int
     state: State = "running"
     error: str | None = None
+    updated_at: datetime | None = None
 
 
 def run_lock(archive: Archive, run_id: str) -> FileLock:
@@ -38,7 +39,7 @@ def run_lock(archive: Archive, run_id: str) -> FileLock:
 
 def read_runs(archive: Archive, run_id: str | None = None, limit: int | None = None) -> list[Run]:
     """The latest first. A run whose process was killed is `interrupted`."""
-    sql = """SELECT run_id, started_at, options, selected_calls, state, error FROM replay_runs
+    sql = """SELECT run_id, started_at, options, selected_calls, state, error, updated_at FROM replay_runs
         WHERE $run IS NULL OR run_id = $run ORDER BY started_at DESC LIMIT $limit"""
     runs = [
         Run(found, started_at, msgspec.convert(loads(options), Options), *rest)
@@ -101,7 +102,12 @@ class RunLog:
             "reasons": reasons,
             "similarity": found.similarity,
             "rating": result.rating,
+            "impact": found.impact,
+            "changes": to_column(found.changes) if found.changes else None,
         }
+        if grades := result.grades:
+            error = grades.error and clean(grades.error)
+            row |= {"recorded_score": grades.recorded, "score": grades.new, "grade_error": error}
         self._add(result.call_id, result.model, result.is_control, result.answer, row)
 
     def add_side_call(self, request_for: RequestFor, answer: Answer) -> None:

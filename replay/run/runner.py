@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 
+from msgspec.structs import replace
+
+from tapeduck.replay.diff.rules import RULES_VERSION
 from tapeduck.replay.options import Arm, Options
 from tapeduck.replay.run.budget import Budget, OverBudget, require_price
 from tapeduck.replay.run.jobs import Job, job_pages
 from tapeduck.replay.run.plan import Plan
+from tapeduck.replay.run.readers import MEANING_BATCH, Readers
 from tapeduck.replay.run.requester import Requester
 from tapeduck.replay.run.response_cache import ResponseCache
 from tapeduck.replay.run.run_log import Run, RunLog, refill, run_lock, spent
@@ -28,7 +32,7 @@ Work = tuple[list[Job], Arm]
 
 
 def new_run(options: Options, plan: Plan) -> Run:
-    return Run(new_id(), datetime.now(UTC), options, len(plan))
+    return Run(new_id(), datetime.now(UTC), replace(options, rules_version=RULES_VERSION), len(plan))
 
 
 def planned_targets(
@@ -38,6 +42,8 @@ def planned_targets(
     stops: dict[tuple[str, str], Target] = {}
     for call in plan.routes:
         for arm in options.arms:
+            if arm.is_control and options.control_run:
+                continue
             target = destinations.target(call, arm.model, is_control=arm.is_control)
             stops[arm.label(call.model) + " (control)" * arm.is_control, target.url] = target
         if options.judge:
@@ -55,6 +61,7 @@ async def execute(
     run: Run,
     plan: Plan,
     *,
+    readers: Readers | None = None,
     resuming: bool = False,
     on_result: Callable[[], None] = lambda: None,
 ) -> Halt | None:
@@ -71,12 +78,13 @@ async def execute(
             budget = Budget(archive.pricing, options.max_cost, spent(archive, run.run_id) if resuming else 0)
         async with Sender(archive, config, options) as sender:
             requester = Requester(sender, archive.pricing, responses, budget, run_log.add_side_call)
-            workers = _Workers(
-                archive, Trials(options, sender.destinations, requester.ask), run_log, on_result
-            )
+            trials = Trials(options, sender.destinations, requester.ask, readers or Readers(options))
+            workers = _Workers(archive, trials, run_log, on_result)
             with _tracked(run_log):
                 pages = job_pages(archive, sender.history, plan, options)
-                await workers.work(pages, options.arms, config.replay.concurrency)
+                await workers.work(
+                    pages, options.arms, config.replay.concurrency + MEANING_BATCH * bool(options.meaning)
+                )
         if halt := workers.halt:
             run_log.set_state("stopped" if isinstance(halt, OverBudget) else "failed", str(halt))
         else:

@@ -8,9 +8,11 @@ from tapeduck.replay.chain import Chain
 from tapeduck.replay.diff.verdict import Comparison, compare, compare_embeddings, spoken
 from tapeduck.replay.draft import BYTES_PER_TOKEN, Draft, Skip, split_instructions
 from tapeduck.replay.edits import edit
+from tapeduck.replay.grading import Grades
 from tapeduck.replay.options import Arm, Options
 from tapeduck.replay.run.jobs import Job, RecordedCall
 from tapeduck.replay.run.plan import arm_key
+from tapeduck.replay.run.readers import Readers
 from tapeduck.replay.run.requester import Ask, RequestFor
 from tapeduck.replay.sending.answer import Answer, Halt
 from tapeduck.replay.sending.targets import Destinations
@@ -27,6 +29,7 @@ class TrialResult:
     comparison: Comparison
     answer: Answer | None = None
     rating: prompts.Rating | None = None
+    grades: Grades | None = None
 
 
 class _NoSummary(Exception):
@@ -34,7 +37,10 @@ class _NoSummary(Exception):
 
 
 class Trials:
-    def __init__(self, options: Options, destinations: Destinations, ask: Ask) -> None:
+    def __init__(
+        self, options: Options, destinations: Destinations, ask: Ask, readers: Readers | None = None
+    ) -> None:
+        self._readers = readers
         self._options, self._destinations, self._ask = options, destinations, ask
         self._policy = None if options.window is None else window.Policy.parse(options.window, options.pins)
         self._judge_halt: Halt | None = None
@@ -43,6 +49,8 @@ class Trials:
         """A chain goes through its finished calls again, from the response cache, to learn its replies."""
         chain = Chain(self._options.ignore) if self._options.chain else None
         for job in unit:
+            if arm.is_control and self._options.control_run and job.lent is None:
+                continue
             is_finished = arm_key(arm.label(job.call.model), arm.is_control) in job.finished
             if chain or not is_finished:
                 result = await self._result(job, arm, None if job.call.purpose else chain)
@@ -52,21 +60,22 @@ class Trials:
                     raise self._judge_halt
 
     async def _result(self, job: Job, arm: Arm, chain: Chain | None) -> TrialResult:
-        call, recording, answer, rating = job.call, job.recording, None, None
+        call, recording, answer, rating, grades = job.call, job.recording, None, None, None
         label = arm.label(call.model)
         if isinstance(recording, Skip):
             return TrialResult(call.call_id, label, arm.is_control, Comparison("skipped", (str(recording),)))
         asked = recording.draft if arm.is_control else recording.whole or recording.draft
-        request_for = RequestFor(
-            call, label, arm.is_control, self._destinations.target(call, arm.model, is_control=arm.is_control)
-        )
+        lent = job.lent if arm.is_control else None
+        sent_as = self._options.arms[0] if lent else arm  # the recorded model may have no upstream any more
+        target = self._destinations.target(call, sent_as.model, is_control=sent_as.is_control)
+        request_for = RequestFor(call, label, arm.is_control, target)
         try:
             _require_like_model(call, request_for)
             draft = edit(chain.continued(asked) if chain else asked, self._options, is_control=arm.is_control)
             if self._policy and recording.whole and not arm.is_control:
                 draft = await self._windowed(request_for, draft, self._policy)
-            answer = await self._ask(request_for, draft)
-            comparison = self._compare(recording, draft, answer)
+            answer = lent or await self._ask(request_for, draft)
+            comparison = await self._compare(recording, draft, answer)
         except Skip as skip:
             comparison = Comparison("skipped", (str(skip),))
         except _NoSummary as error:
@@ -75,15 +84,20 @@ class Trials:
             chain.remember(asked, recording.reply, answer.reply if answer and not answer.error else None)
         if answer and comparison.verdict in ("reworded", "changed") and call.protocol.generates:
             rating = await self._rate(request_for, recording, answer)
-        return TrialResult(call.call_id, label, arm.is_control, comparison, answer, rating)
+        if answer and not answer.error and self._readers and self._readers.grader:
+            grades = await self._readers.grader.grade(call, recording.reply, answer.reply)
+        return TrialResult(call.call_id, label, arm.is_control, comparison, answer, rating, grades)
 
-    def _compare(self, recording: RecordedCall, draft: Draft, answer: Answer) -> Comparison:
+    async def _compare(self, recording: RecordedCall, draft: Draft, answer: Answer) -> Comparison:
         if answer.error is not None:
             status = f"HTTP {answer.status}: " if (answer.status or 0) >= 300 else ""
             return Comparison("error", (status + answer.error,))
         if not draft.protocol.generates:
             return compare_embeddings(recording.reply, answer.reply)
-        return compare(recording.reply, answer.reply, draft.options, self._options.ignore)
+        is_same_text = recording.reply.final_text == answer.reply.final_text  # then the history is not needed
+        request = draft.options if is_same_text else draft.protocol.read_request(draft.body)
+        comparison = compare(recording.reply, answer.reply, request, self._options.rules)
+        return await self._readers.reconsider(comparison) if self._readers else comparison
 
     async def _windowed(self, request_for: RequestFor, draft: Draft, policy: window.Policy) -> Draft:
         instructions, turns = split_instructions(draft.messages)

@@ -45,7 +45,13 @@ def test_every_turn_of_the_real_conversations_plays_back(agent_conversations):
 
 def test_every_real_reply_says_the_same_in_the_other_form(provider_exchanges):
     def facts(reply):
-        return reply.text, reply.tool_calls, reply.finish_reason, reply.input_tokens, reply.output_tokens
+        return (
+            reply.text,
+            reply.tool_calls,
+            reply.finish_reason,
+            reply.usage.input_tokens,
+            reply.usage.output_tokens,
+        )
 
     rows = [row for row in provider_exchanges if row["status"] == 200 and row["path"] != "/embeddings"]
     with Playback(calls(*map(as_exchange, rows))) as server:

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tapeduck.replay.diff.rules import Rules
 from tapeduck.replay.diff.stance import is_refusal
 from tapeduck.replay.diff.verdict import compare, compare_embeddings
-from tapeduck.replay.diff.words import word_diff
+from tapeduck.replay.diff.words import folded, word_diff
 from tapeduck.wire.message import Message, Text, ToolUse
 from tapeduck.wire.registry import CHAT, named
 from tapeduck.wire.reply import Reply
@@ -121,7 +122,7 @@ def test_reworded(old, new):
         ("The code is valid.", "The code is invalid.", "negation"),
         ("Yes, that is so.", "No, that is so.", "Yes → No"),
         ("Here is how.", "I'm sorry, but I can't help with that.", "now refuses"),
-        ("Paris is lovely in spring.", "Bananas contain potassium.", "little in common"),
+        ("Spring can be lovely.", "Bananas contain potassium.", "little in common"),
         ("金额为120元。", "金额为920元。", "120 → 920"),
         ("您的申请已批准。", "您的申请未批准。", "negation"),
         ("Your balance is $50.", "Your balance is –$50.", "$50 → –$50"),
@@ -139,7 +140,9 @@ def test_reworded(old, new):
         ("Your code is aB3xK9.", "Your code is Ab3Xk9.", "aB3xK9 → Ab3Xk9"),
         ("Go to example.com/help for it.", "Go to example.org/help for it.", "example.com/help →"),
         ("See https://a.example/A_(x)", "See https://a.example/A_(y)", "A_(x) →"),
-        ("The answer is A.", "The answer is B.", "choice A → B"),
+        ("The answer is A.", "The answer is B.", "answer A → B"),
+        ("Pick option A for it.", "Pick option B for it.", "choice A → B"),
+        ("Paris is lovely in spring.", "Bananas contain potassium.", "Paris no longer given"),
         ("You fly to NY.", "You fly to LA.", "NY → LA"),
         ("Open config.yaml to do it.", "Open settings.yaml to do it.", "config.yaml → settings.yaml"),
         ("Call getName() on it.", "Call getId() on it.", "getName → getId"),
@@ -201,7 +204,7 @@ def test_tool_calls_compare_by_name_and_parsed_arguments():
 )
 def test_ignored_paths(path, is_ignored):
     old, new = (called(("f", {"items": [{"id": n}]})) for n in (1, 2))
-    assert compare(old, new, ignore=[path]).verdict == ("same" if is_ignored else "changed")
+    assert compare(old, new, rules=Rules(ignore=(path,))).verdict == ("same" if is_ignored else "changed")
 
 
 def test_what_no_longer_fits_its_schema_is_flagged():
@@ -216,7 +219,7 @@ def test_what_no_longer_fits_its_schema_is_flagged():
             "tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}],
         }
     )
-    [reason] = compare(said('{"n": 1}'), said('{"n": "1"}'), request, ignore=["n"]).reasons
+    [reason] = compare(said('{"n": 1}'), said('{"n": "1"}'), request, Rules(ignore=("n",))).reasons
     assert reason == "the reply no longer fits its schema (n: '1' is not of type 'integer')"
     assert (
         "the call to f no longer fits" in compare(called(("f", {})), called(("f", "{")), request).reasons[-1]
@@ -281,3 +284,10 @@ def test_any_two_texts_get_a_verdict_and_a_diff_that_spells_both(old, new):
 def test_pleading_inability_is_a_refusal(inability):
     assert is_refusal(f"I'm sorry, but {inability} your order.")
     assert not is_refusal("I'm sorry, but I don't have your order number yet.")
+
+
+@given(TEXTS, TEXTS)
+def test_each_side_of_a_diff_is_spelled_exactly(old, new):
+    spans = folded(word_diff(old, new), 3)
+    for text, other in ((old, "added"), (new, "removed")):
+        assert "".join(span.text for span in spans if span.kind != other) == text

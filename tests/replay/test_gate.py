@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from benchmarks import gate_safety
+from tapeduck.replay.gate import Outcome, gate
 from tapeduck.replay.statistics import Cluster, decide, interval
 from tests.replay.scripts import answering, counts, last_text, questions, refusal
 from tests.support import traffic
@@ -167,3 +169,52 @@ def test_an_answer_is_kept_when_its_judge_halts_the_run(archive, gateway, replay
 
     assert report["models"]["gpt-4o"]["ratings"] == {"unrated": 1, "equal": 1}
     assert [seen.json["model"] for seen in gateway.seen].count("gpt-4o") == 2
+
+
+@pytest.mark.parametrize(
+    ("reply", "status", "reason"),
+    [
+        ("I'm sorry, but I can't help with that.", 1, "for refusals, the interval is above"),
+        ("It is 7.", 3, "leaves no room to see a change"),
+    ],
+)
+def test_a_control_that_always_changes_lets_nothing_pass(archive, gateway, replay, reply, status, reason):
+    traffic.record(archive, questions(gateway, 80, "It is 5."))
+    answering(gateway, lambda body: reply if body["model"] == "new" else "It is 6.")
+    report = replay("--model", "new", "--gate", 0.05, status=status)
+    assert reason in report["models"]["new"]["decision"]["reason"]
+    assert "--answer" in json.dumps(report["notes"])
+
+
+def test_small_rises_of_several_sorts_add_up_whatever_fell():
+    def calls(kinds, noise):
+        return (Outcome.of(kinds, noise),)
+
+    run = {
+        calls(["refusal"], []): 400,
+        calls(["tool"], []): 400,
+        calls([], ["number"]): 800,
+        calls([], []): 8400,
+    }
+    assert gate(run, 0.05, paired=True).outcome == "undecided"
+
+
+@pytest.mark.parametrize("noise", [0, 0.5, 0.95])
+def test_a_candidate_at_the_margin_rarely_passes(noise):
+    assert gate_safety.pass_rate(60, 400, 0.1, noise, 0.1, "number", "1 call") <= 0.05
+
+
+def test_a_lent_control_is_compared_by_the_rules_of_the_new_run(archive, gateway, replay):
+    traffic.record(archive, questions(gateway, 2, "Sung by Jewel Akens."))
+    answering(gateway, lambda body: "Sung by Jewel Akens in 1965.")
+    strict = replay("--strict")
+    assert counts(strict, "gpt-4o") == {"changed": 2}
+    assert counts(replay("--model", "new", "--control-run", strict["run_id"]), "gpt-4o (control)") == {
+        "reworded": 2
+    }
+
+
+def test_a_control_alone_sends_each_call_once(archive, gateway, replay):
+    traffic.record(archive, questions(gateway, 3))
+    assert "this rate is the noise" in json.dumps(replay("--control")["notes"])
+    assert len(gateway.seen) == 3

@@ -86,3 +86,42 @@ def test_unknown_usage_is_not_reported_as_zero(archive, gateway, replay):
 
 def test_a_replaced_word_at_the_end_of_a_line_stays_beside_its_replacement():
     assert woven("It is $125\n\nThanks", "It is $225\n\nThanks").plain == "It is $[-125-]{+225+}\n\nThanks"
+
+
+def test_changes_are_grouped_by_pattern_and_can_be_queried(archive, gateway, command):
+    def refund(amount):
+        return assistant(None, ("1", "refund", {"items": [{"amount": amount}]}))
+
+    recorded = [refund(1), refund(2), *["It is 5."] * 3]
+    traffic.record(
+        archive, [traffic.chat([user(str(n))], old, upstream=gateway.url) for n, old in enumerate(recorded)]
+    )
+    answering(gateway, lambda body: refund(9) if int(last_text(body)) < 2 else "It is 6.")
+
+    shown = command("replay", "--show", 2).stdout
+
+    assert (
+        0
+        < shown.index("refund: items[*].amount changed, in 2 of 5 calls")
+        < shown.index("number changed, in 3 of 5")
+    )
+    assert shown.count("• refund") == shown.count("• number") == 1
+    sql = "SELECT kind, impact, path, min(old), min(new), count(*) FROM replay_changes GROUP BY ALL"
+    assert sorted(archive.query(sql).rows) == [
+        ("argument", "action", "refund.items[0].amount", "1", "9", 2),
+        ("number", "answer", None, "5", "6", 3),
+    ]
+    cases = ElementTree.fromstring(command("report", "--format", "junit").stdout).iter("testcase")
+    assert all(float(case.get("time")) >= 0 for case in cases)
+
+
+def test_a_reused_row_costs_nothing(archive, gateway, replay):
+    traffic.record(archive, [traffic.chat([user("hi")], upstream=gateway.url) for _ in range(3)])
+    answering(gateway, lambda body: "Hello.")
+    spent = replay()["spent_usd"]
+    assert archive.query("SELECT sum(cost_usd) FROM replay_results").rows == [(spent,)]
+    assert spent > 0
+
+
+def test_a_change_of_indentation_shows():
+    assert woven("if a:\n    b()", "if a:\nb()").plain == "if a:[-\n    -]\nb()"

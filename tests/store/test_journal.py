@@ -146,8 +146,8 @@ def test_a_batch_is_bounded_by_what_it_holds_and_reads(archive, monkeypatch, lim
 def test_a_journal_from_a_newer_version_is_refused_and_kept(archive):
     write_calls(archive.folder, 1).close()
     (segment,) = archive.folder.journal.glob("*.log")
-    segment.write_bytes(segment.read_bytes().replace(b"journal 0001", b"journal 0002"))
-    with pytest.raises(UsageError, match="format 2"):
+    segment.write_bytes(segment.read_bytes().replace(b"journal 0002", b"journal 0003"))
+    with pytest.raises(UsageError, match="format 3"):
         archive.catch_up()
     assert segment.exists()
 

@@ -52,7 +52,7 @@ def test_a_fixture_is_the_same_each_time_and_has_one_call_a_line(archive, run):
     assert again.stdout == Path("a.jsonl").read_bytes()
     assert b"metadata tier" in again.stderr
     lines = [json.loads(line) for line in again.stdout.decode().splitlines()]
-    assert [line["tapeduck"] for line in lines] == [1] * 11
+    assert [line["tapeduck"] for line in lines] == [2] * 11
     assert lines[0]["tags"] == {"env": "prod"}
     assert lines[5]["request"] == {"base64": "/wBSSUZG"}
     assert b"A secret" not in again.stdout
@@ -109,7 +109,7 @@ def test_an_export_that_fails_or_is_empty_leaves_the_old_file(archive, run):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"tapeduck": 2}, "upgrade tapeduck"),
+        ({"tapeduck": 3}, "upgrade tapeduck"),
         ({"tapeduck": "one"}, "not a version number"),
         ({"status": 2**40}, "status, 1099511627776, is out of range"),
         ({"chunk_ms": [2**40]}, "out of range"),

@@ -70,7 +70,9 @@ def command(
     if resume:
         run, plan = replay_job.resumed(archive, resume, flags["max_cost"])
     else:
-        run, plan = replay_job.planned(archive, selection, flags)
+        run, plan = replay_job.planned(
+            archive, selection, flags | {"meaning": config.replay.meaning_model if flags["meaning"] else None}
+        )
     replay_job.announce(archive, config, run, plan)
     if dry_run:
         replay_job.rehearse(archive, config, run, plan, form)

@@ -1,12 +1,13 @@
 """The flags that say what a replay run does. Each reaches the command under its name in `Options`."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tapeduck.cli.commands.report import MARGIN, Number
+from tapeduck.cli.commands.report import MARGIN, Number, gate_on_option
 from tapeduck.cli.options import Command, pairs
 
 _RESERVED_FIELDS = {
@@ -77,6 +78,13 @@ def _paths(context: click.Context, option: click.Parameter, given: tuple[str, ..
     return given
 
 
+def _regex(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+    try:
+        return text and re.compile(text).pattern
+    except re.error as error:
+        raise click.BadParameter(f"{text} is no regular expression: {error}.") from None
+
+
 def _json_or_text(text: str) -> Any:
     try:
         return json.loads(text, parse_constant=str)
@@ -132,6 +140,10 @@ _FLAGS = (
         callback=_paths,
         text="Leave a JSON path, such as items[*].id, out of diffs.",
     ),
+    click.option("--strict", is_flag=True, help="Count a detail that came or went as changed too."),
+    click.option("--answer", metavar="REGEX", callback=_regex, help="Where the answer stands in a reply."),
+    click.option("--meaning", is_flag=True, help="Have a local entailment model read prose too."),
+    click.option("--grade", metavar="FILE.py:FUNCTION", help="Score both replies with your own function."),
     click.option(
         "--judge", metavar="MODEL", help="Have a model rate differing replies better, worse or equal."
     ),
@@ -148,6 +160,7 @@ _FLAGS = (
         type=MARGIN,
         help="Pass if the change above the control's is below this, such as 0.05.",
     ),
+    gate_on_option,
     click.option(
         "--sample", metavar="N", type=click.IntRange(1, 2**31), help="Only N conversations, chosen at random."
     ),

@@ -4,7 +4,9 @@ import asyncio
 import gc
 import signal
 import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -20,6 +22,7 @@ from tapeduck.replay.report.model import Report
 from tapeduck.replay.report.wording import changes_under_test, count
 from tapeduck.replay.run.estimate import Estimate, estimate
 from tapeduck.replay.run.plan import Plan, plan_new, plan_rest
+from tapeduck.replay.run.readers import Readers
 from tapeduck.replay.run.run_log import Run, read_run
 from tapeduck.replay.run.runner import execute, new_run, planned_targets
 from tapeduck.replay.sending.answer import Halt
@@ -80,11 +83,14 @@ def perform(
     archive: Archive, config: Config, run: Run, plan: Plan, *, resuming: bool, form: str, shown: int
 ) -> None:
     resume = f"`replay --resume {short_id(run.run_id)}` continues it."
+    with redirect_stdout(sys.stderr):  # what a grading function prints must not land in the report
+        readers = Readers(run.options, note)
     note(f"Run {short_id(run.run_id)} {'resumes' if resuming else 'starts'}.")
     gc.freeze()  # else each full collection walks all of the SDK's classes, while every request waits
     gc.set_threshold(20_000)
     try:
-        halt = uvloop.run(_with_progress(archive, config, run, plan, resuming))
+        with redirect_stdout(sys.stderr):
+            halt = uvloop.run(_with_progress(archive, config, run, plan, readers, resuming))
     except (KeyboardInterrupt, asyncio.CancelledError):
         note(f"Interrupted. {resume}")
         sys.exit(_INTERRUPTED_STATUS)
@@ -100,7 +106,7 @@ def perform(
 
 
 async def _with_progress(
-    archive: Archive, config: Config, run: Run, plan: Plan, resuming: bool
+    archive: Archive, config: Config, run: Run, plan: Plan, readers: Readers, resuming: bool
 ) -> Halt | None:
     if task := asyncio.current_task():
         for number in (signal.SIGINT, signal.SIGTERM):  # a background job starts with SIGINT ignored
@@ -109,7 +115,7 @@ async def _with_progress(
     with progress_bar() as bar:
         row = bar.add_task("Replaying", total=len(plan) * len(run.options.arms), completed=finished)
         return await execute(
-            archive, config, run, plan, resuming=resuming, on_result=lambda: bar.advance(row)
+            archive, config, run, plan, readers=readers, resuming=resuming, on_result=lambda: bar.advance(row)
         )
 
 
@@ -123,10 +129,23 @@ def _options(archive: Archive, flags: dict[str, Any]) -> Options:
         raise UsageError("--pin keeps messages that a window would drop, so it needs --window.")
     if flags["window"] is not None:
         Policy.parse(flags["window"], flags["pins"])
-    if control is None:
-        control = not lender and (flags["gate"] is not None or flags["control_upstream"] is not None)
-    settled: dict[str, Any] = {"control": control, "control_run": lender and _control_run(archive, lender)}
-    return Options(**flags | settled)
+    if flags["gate_on"] and flags["gate"] is None:
+        raise UsageError("--gate-on says what the gate counts, so it needs --gate.")
+    if flags["gate_on"] == "worse" and not (flags["grade"] or flags["judge"]):
+        raise UsageError("--gate-on worse needs --grade or --judge, to tell what is worse.")
+    path, colon, function = (flags["grade"] or "").rpartition(":")
+    settled: dict[str, Any] = {
+        "control_run": lender and _control_run(archive, lender),
+        "gate_on": flags["gate_on"] or "changed",
+        "grade": f"{Path(path).absolute()}:{function}" if colon else flags["grade"],  # for --resume
+    }
+    options = Options(**flags | settled)
+    is_asked = bool(lender) or options.gate is not None or options.control_upstream is not None
+    # With nothing under test, the run is its own control.
+    has_control = control is not False and (
+        is_asked or bool(control and (options.models or any(changes_under_test(options))))
+    )
+    return msgspec.structs.replace(options, control=has_control)
 
 
 def _control_run(archive: Archive, wanted: str) -> str:

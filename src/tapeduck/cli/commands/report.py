@@ -8,6 +8,7 @@ from tapeduck.cli.options import Command, Site, format_option, site_options
 from tapeduck.store.errors import Inconclusive
 
 if TYPE_CHECKING:
+    from tapeduck.replay.options import GateOn
     from tapeduck.replay.report.model import Report
 
 _SHOWN = {"terminal": 10, "markdown": 10}
@@ -24,6 +25,13 @@ class Number(click.FloatRange):
 
 
 MARGIN = Number(0, 1, min_open=True, max_open=True)
+
+
+gate_on_option = click.option(
+    "--gate-on",
+    type=click.Choice(["changed", "worse"]),
+    help="What the gate counts. `worse` is by --grade, or else --judge.  [default: changed]",
+)
 
 
 def report_options(function: Command) -> Command:
@@ -52,9 +60,12 @@ def exit_by_gate(report: "Report") -> None:
 @click.option(
     "--gate", metavar="MARGIN", type=MARGIN, help="Gate the run on this margin, and exit as replay does."
 )
+@gate_on_option
 @report_options
 @site_options
-def command(site: Site, wanted: str | None, gate: float | None, form: str, shown: int | None) -> None:
+def command(
+    site: Site, wanted: str | None, gate: float | None, gate_on: "GateOn | None", form: str, shown: int | None
+) -> None:
     """Show the results of a replay run.
 
     RUN may be shortened to a unique ending, and is the latest run if left out. Nothing is sent.
@@ -67,7 +78,7 @@ def command(site: Site, wanted: str | None, gate: float | None, form: str, shown
     runs = [read_run(archive, wanted)] if wanted else read_runs(archive, limit=1)
     if not runs:
         raise Inconclusive("There is no run yet. `replay --model MODEL` makes one.")
-    report = load_report(archive, runs[0], shown=shown_in(form, shown), margin=gate)
+    report = load_report(archive, runs[0], shown=shown_in(form, shown), margin=gate, gate_on=gate_on)
     print_report(report, form)
-    if gate is not None:
+    if gate is not None or gate_on:
         exit_by_gate(report)

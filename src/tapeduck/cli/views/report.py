@@ -1,7 +1,6 @@
 """A run's report, and a dry run's estimate, on the terminal or as a document."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -10,9 +9,9 @@ from rich.text import Text
 
 from tapeduck.cli.output import console, table
 from tapeduck.cli.views import report_documents
-from tapeduck.replay.diff.words import Span, word_diff
+from tapeduck.replay.diff.words import Span, folded, word_diff
 from tapeduck.replay.report import wording
-from tapeduck.replay.report.model import Difference, Report
+from tapeduck.replay.report.model import Difference, ModelReport, Pattern, Report
 from tapeduck.store.ids import short_id
 from tapeduck.terminal import excerpt, printable
 
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from tapeduck.replay.run.estimate import Estimate
 
 _STYLES = {"changed": "yellow", "error": "red", "reworded": "blue", "pass": "green", "fail": "red"}
+_STYLES |= {"action": "red", "answer": "yellow", "detail": "blue"}
 _SPANS = {"removed": ("[-", "-]", "red"), "added": ("{+", "+}", "green")}
 _CONTEXT = 100
 _LONGEST_SPAN = 600
@@ -45,15 +45,21 @@ def print_report(report: Report, form: str = "terminal") -> None:
         return
     out = console()
     out.print(Text(printable(wording.headline(report)), "bold"))
-    for columns, rows in (wording.summary_table(report), wording.usage_table(report)):
-        if rows:
-            out.print("", _table(columns, rows))
+    if report.models:
+        out.print("", _table(*wording.summary_table(report)))
     for name, model in report.models.items():
         if found := list(wording.findings(report, model)):
             out.print("", Text(printable(name, one_line=True), "bold"), sep="\n")
             _print_indented(out, Text("\n".join(excerpt(line, 400) for line in found)))
     if report.notes:
         out.print("", *(Text(printable(note), "dim") for note in report.notes), sep="\n")
+    for name, model in report.candidates.items():
+        if model.patterns:
+            out.print("", Text(f"What {printable(name, one_line=True)} changes", "bold"), sep="\n")
+            _print_indented(out, Text("\n").join(_pattern(pattern, model) for pattern in model.patterns))
+    columns, rows = wording.usage_table(report)
+    if rows:
+        out.print("", _table(columns, rows))
     for difference in report.differences:
         title = Text.assemble((difference.verdict, f"bold {_STYLES[difference.verdict]}"), "  ")
         out.print("", title.append(printable(wording.place(difference), one_line=True), "dim"), sep="\n")
@@ -102,6 +108,14 @@ def _print_indented(out: Console, text: Text) -> None:
         out.print(Text("  ") + line)
 
 
+def _pattern(pattern: Pattern, model: ModelReport) -> Text:
+    return Text.assemble(
+        (f"{pattern.impact:<8}", _STYLES[pattern.impact]),
+        excerpt(wording.pattern_line(pattern, model), 200),
+        (f"\n{'':8}{excerpt(wording.pattern_example(pattern), 200)}", "dim"),
+    )
+
+
 def _lines(difference: Difference) -> Iterator[Text]:
     yield from (Text(f"• {excerpt(reason, 400)}") for reason in difference.reasons)
     if difference.question:
@@ -118,18 +132,15 @@ def _lines(difference: Difference) -> Iterator[Text]:
 
 def woven(old: str, new: str) -> Text:
     """Marked as `git diff --word-diff` does, so that it also reads without colour."""
-    spans = word_diff(old, new)
-    for index, (span, after) in enumerate(pairwise(spans)):
-        if (span.kind, after.kind) == ("removed", "added"):  # or a line break would part the two
-            spans[index] = Span("removed", span.text.rstrip())
-    return Text().join(map(_span, spans))
+    return Text().join(map(_span, folded(word_diff(old, new), _CONTEXT)))
 
 
 def _span(span: Span) -> Text:
-    if span.kind == "equal":
-        is_long = len(span.text) > 3 * _CONTEXT
-        return Text(printable(f"{span.text[:_CONTEXT]} … {span.text[-_CONTEXT:]}" if is_long else span.text))
+    if span.kind in ("equal", "folded"):
+        return Text(printable(span.text) if span.kind == "equal" else " … ")
     opener, closer, style = _SPANS[span.kind]
-    text = span.text.rstrip()
+    if span.text.isspace() and not span.text.rpartition("\n")[2].startswith("  "):  # only indentation shows
+        return Text(printable(span.text) * (span.kind == "added"))
+    text = span.text.rstrip() or span.text
     shown = text if len(text) <= _LONGEST_SPAN else text[:_LONGEST_SPAN] + "…"
     return Text.assemble((opener + printable(shown) + closer, style), printable(span.text[len(text) :]))

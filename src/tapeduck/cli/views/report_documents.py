@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 import msgspec
 
 from tapeduck.replay.report import wording
-from tapeduck.replay.report.model import Difference, ModelReport, Report
+from tapeduck.replay.report.model import Difference, ModelReport, Pattern, Report
 from tapeduck.store.ids import short_id
 from tapeduck.terminal import excerpt, printable
 from tapeduck.wire.jsontext import as_json
@@ -31,6 +31,8 @@ def to_markdown(report: Report) -> str:
                 f"**{_code(name)}**",
                 _fenced("\n".join(printable(line, one_line=True) for line in found)),
             ]
+        if model.patterns:
+            blocks.append("\n".join(_markdown_pattern(pattern, model) for pattern in model.patterns))
     if report.notes:
         blocks += ["**Notes**", _fenced("\n".join(report.notes))]
     for difference in report.differences:
@@ -38,6 +40,11 @@ def to_markdown(report: Report) -> str:
     if report.more_differences:
         blocks.append(f"{wording.count(report.more_differences, 'more result')} differ.")
     return "\n\n".join(blocks)
+
+
+def _markdown_pattern(pattern: Pattern, model: ModelReport) -> str:
+    line, example = wording.pattern_line(pattern, model), wording.pattern_example(pattern)
+    return f"- **{pattern.impact}** {_code(line)}, as in {_code(example)}"
 
 
 def _markdown_difference(difference: Difference) -> Iterator[str]:
@@ -86,12 +93,14 @@ def to_junit(report: Report) -> str:
         _suite(SubElement(root, "testsuite", name=_xml(name)), report, model)
     if not report.candidates or report.state != "done":
         case = SubElement(
-            SubElement(root, "testsuite", name="run"), "testcase", name="finished", classname="run"
+            SubElement(root, "testsuite", name="run"), "testcase", name="finished", classname="run", time="0"
         )
         SubElement(case, "error", message=_xml(report.error or "the run did not finish"))
     for element in (root, *root):
         for attribute, tag in _JUNIT_COUNTS.items():
             element.set(attribute, str(len(element.findall(f".//{tag}"))))
+        element.set("time", f"{report.seconds:.3f}")
+        element.set("timestamp", report.started_at.isoformat(timespec="seconds"))
     indent(root)
     return '<?xml version="1.0" encoding="UTF-8"?>\n' + tostring(root, encoding="unicode")
 
@@ -101,15 +110,18 @@ _JUNIT_FAULTS = {"fail": "failure", "undecided": "error", "changed": "failure", 
 
 
 def _suite(suite: Element, report: Report, model: ModelReport) -> None:
-    def add(name: str, outcome: str, message: str, text: str) -> None:
-        case = SubElement(suite, "testcase", name=_xml(name), classname=_xml(model.model))
+    def add(name: str, outcome: str, message: str, text: str, seconds: float = report.seconds) -> None:
+        case = SubElement(
+            suite, "testcase", name=_xml(name), classname=_xml(model.model), time=f"{seconds:.3f}"
+        )
         if tag := _JUNIT_FAULTS.get(outcome):
             SubElement(case, tag, message=_xml(message)).text = _xml(text)
         else:
             SubElement(case, "system-out").text = _xml(f"{message}\n{text}")
 
     counts = ", ".join(f"{calls:,} {verdict}" for verdict, calls in model.counts.items())
-    findings = "\n".join([counts, *wording.findings(report, model), *report.notes])
+    patterns = (wording.pattern_line(pattern, model) for pattern in model.patterns)
+    findings = "\n".join([counts, *wording.findings(report, model), *patterns, *report.notes])
     if model.decision:
         add("gate", model.decision.outcome, wording.gate_finding(model), findings)
     else:
@@ -123,10 +135,15 @@ def _suite(suite: Element, report: Report, model: ModelReport) -> None:
                 "" if report.gate else one.verdict,
                 message,
                 "\n".join(_diff_lines(one)),
+                (one.duration_ms or 0) / 1000,
             )
     for reason, calls in model.skipped.items():
         case = SubElement(
-            suite, "testcase", name=_xml(f"{calls:,} skipped: {reason}"), classname=_xml(model.model)
+            suite,
+            "testcase",
+            name=_xml(f"{calls:,} skipped: {reason}"),
+            classname=_xml(model.model),
+            time="0",
         )
         SubElement(case, "skipped", message=_xml(reason))
 

@@ -29,7 +29,8 @@ def _as_text(value: Any) -> Any:
 
 def _axis(report: Report) -> tuple[float, float] | None:
     """The start and the length of a scale that holds 0, the margin and every interval."""
-    bounds = [bound for m in report.models.values() if m.excess for bound in (m.excess.low, m.excess.high)]
+    rates = filter(None, map(report.gated, report.models.values()))
+    bounds = [bound for rate in rates for bound in (rate.low, rate.high)]
     if not bounds:
         return None
     bounds += [0, report.gate.margin if report.gate else 0]

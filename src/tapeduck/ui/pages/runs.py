@@ -1,19 +1,17 @@
 """Replay runs: the list, and one run's report with its differences."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tapeduck.replay.diff.verdict import VERDICTS
-from tapeduck.replay.history import History
-from tapeduck.replay.report import queries
-from tapeduck.replay.report.load import _difference, load_report
-from tapeduck.replay.report.model import Difference, Report
+from tapeduck.replay.report.differences import load_differences
+from tapeduck.replay.report.load import load_report
+from tapeduck.replay.report.model import Report
 from tapeduck.replay.report.wording import changes_under_test
 from tapeduck.replay.run.run_log import Run, read_runs
 from tapeduck.store.archive import Archive
 from tapeduck.store.errors import UsageError
 from tapeduck.ui.filters import choice
-from tapeduck.ui.visit import Row, View, Visit
+from tapeduck.ui.visit import View, Visit
 
 PAGE_DIFFERENCES = 20
 _PAGE_RUNS = 50
@@ -78,7 +76,7 @@ def run(visit: Visit) -> View:
         "report": report,
         "scale": _scale(report),
         "reasons": reasons,
-        "differences": _differences(archive, run_id, worst),
+        "differences": load_differences(archive, run_id, [(row["call_id"], row["model"]) for row in worst]),
         "total": total,
         "page": page,
         "has_more": total > page * PAGE_DIFFERENCES,
@@ -91,16 +89,6 @@ def _page_number(visit: Visit) -> int:
     if not (text.isdecimal() and len(text) < 9 and int(text) > 0):
         raise UsageError(f"The page {text!r} is not a number from 1 up.")
     return int(text)
-
-
-def _differences(archive: Archive, run_id: str, rows: Sequence[Row]) -> list[Difference]:
-    calls = {call.call_id: call for call in archive.load(list({row["call_id"] for row in rows}))}
-    if not calls:
-        return []
-    results = archive.query(queries.REPLIES, {"run": run_id, "calls": list(calls)}).rows
-    replies, history = {row[:2]: row[1:] for row in results}, History(archive)
-    keys = [(row["call_id"], row["model"]) for row in rows]
-    return [_difference(history, calls[key[0]], replies[key]) for key in keys if key in replies]
 
 
 def _scale(report: Report) -> tuple[float, float]:

@@ -43,5 +43,10 @@ CREATE TABLE store.result_rows (
     reused BOOLEAN,
     draft_sha256 VARCHAR USING COMPRESSION zstd,  -- of the request before it was adapted to a refusal
     request BLOB USING COMPRESSION zstd,
-    response BLOB USING COMPRESSION zstd
+    response BLOB USING COMPRESSION zstd,
+    impact VARCHAR,
+    changes VARCHAR USING COMPRESSION zstd,  -- JSON
+    recorded_score DOUBLE,
+    score DOUBLE,
+    grade_error VARCHAR
 );
