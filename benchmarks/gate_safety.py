@@ -47,6 +47,10 @@ def main():
     ):
         cases = [(1.01 * MARGIN, "number"), (1.01 * MARGIN, "refusal"), (0, "number")]
         rates = [pass_rate(trials, conversations, harm, noise, MARGIN, kind, length) for harm, kind in cases]
+        # A few hundred trials are a point or two off, so a close case gets ten times as many.
+        for at in (at for at in (0, 1) if rates[at] > TARGET / 2):
+            harm, kind = cases[at]
+            rates[at] = pass_rate(10 * trials, conversations, harm, noise, MARGIN, kind, length)
         highest = max(highest, *rates[:2])
         print(
             f"{noise:>5.0%}{conversations:>15}  {length:<11}",

@@ -24,7 +24,6 @@ Found = dict[str, list[Finding]]
 _LINK_FIELDS = ("conversation_id", "inferred", "parent_call_id", "turn", "caller_call_id")
 _NEEDS_TEXT = ("state_changed", "system_prompt_dropped", "window_pressure")
 """The archiver sees these in a call before the `metadata` tier strips it, and nothing can afterwards."""
-_PAGE = 1000
 
 # The selected calls' conversations, and the first few calls elsewhere that said one of their messages.
 _CONTEXT = """
@@ -146,8 +145,7 @@ def _review(archive: Archive, settings: CheckSettings, selection: Selection) -> 
     else:
         sql, values = selection.query("call_id, conversation_id")
         ids = [row[0] for row in archive.query(_CONTEXT.replace("{selected}", sql), values).rows]
-        pages = (ids[at : at + _PAGE] for at in range(0, len(ids), _PAGE))
-        calls = chain.from_iterable(archive.load(page, bodies=False) for page in pages)
+        calls = archive.paged(ids, bodies=False)
     return review_calls(calls, settings, archive.pricing)
 
 

@@ -31,7 +31,6 @@ REBUILT_CALLS = 100_000
 """How far back a new index reaches, so that building it holds up the archiver only so long."""
 
 _LONGEST_CALL = timedelta(minutes=15)
-_PAGE = 1000
 _SLACK = 10_000
 
 
@@ -95,8 +94,7 @@ class LiveLinking:
         listed = self._archive.query(f"SELECT call_id FROM ({sql}) ORDER BY started_at", values)
         known = self._index.call_ids(len(listed.rows) + _SLACK)
         unknown = [call_id for (call_id,) in listed.rows if call_id not in known]
-        pages = (unknown[at : at + _PAGE] for at in range(0, len(unknown), _PAGE))
-        for call in by_ending(call for page in pages for call in self._archive.load(page, bodies=False)):
+        for call in by_ending(self._archive.paged(unknown, bodies=False)):
             self._tracker.review(call)
 
 

@@ -56,6 +56,7 @@ class Review(Struct, frozen=True, gc=False):
     findings: list[Finding]
     cleared: list[str] = []
     """Earlier calls that have turned out to be side calls, so that their findings no longer stand."""
+    moved: list[Call] = []
 
 
 class Tracker:

@@ -68,6 +68,6 @@ async def open_sessions(settings: ProxySettings, network: Network) -> AsyncItera
         made._retry_connection = False  # aiohttp would send a PUT or DELETE a second time
         return made
 
-    tls = network.tls_context() if network.ca_file else True
+    tls = network.tls_context()
     async with session() as http, session(stop_unless_upgraded) as sockets:
         yield Sessions(http, sockets)

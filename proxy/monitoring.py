@@ -68,6 +68,9 @@ class Monitor(Collector):
         lag = max(0.0, time.time() - max(report.caught_up_at, self._started))
         problems = sorted({f"cannot record: {notice.failure}" for notice in writers if notice.failure})
         recording = not problems
+        problems += sorted(
+            {f"cannot sync: {notice.sync_failure}" for notice in writers if notice.sync_failure}
+        )
         if self._recorder.is_slow:
             problems.append("the disk is slow, so records wait in memory")
         if report.error:

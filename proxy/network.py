@@ -1,10 +1,13 @@
 """The gateways that calls go to, and how to reach them. Replay is handed the same settings."""
 
+import os
 import re
 import ssl
+import sys
 from typing import Annotated
 from urllib.parse import urlsplit
 
+import truststore
 from pydantic import AfterValidator
 
 from tapeduck.store.errors import UsageError
@@ -17,6 +20,11 @@ def _proxy_url(url: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or " " in url:
         raise ValueError("write a URL like http://proxy.internal:3128")
     return url
+
+
+def _is_store_in_files() -> bool:
+    """Then OpenSSL reads it once, while truststore would for every connection. macOS has its keychain."""
+    return sys.platform == "linux" or bool(os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR"))
 
 
 def _header_name(name: str) -> str:
@@ -48,7 +56,11 @@ class Network(Section):
 
     def tls_context(self) -> ssl.SSLContext:
         """The system's authorities, and the private one that the config names."""
-        context = ssl.create_default_context()
+        context = (
+            ssl.create_default_context()
+            if _is_store_in_files()
+            else truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        )
         if self.ca_file is not None:
             try:
                 context.load_verify_locations(self.ca_file)

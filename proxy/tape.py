@@ -8,13 +8,13 @@ import time
 
 from msgspec.msgpack import Encoder
 
-from tapeduck.proxy.masking import BODY_KEY_LENGTH, ERROR_KEY_LENGTH, Masker
 from tapeduck.proxy.recorder import Recorder
 from tapeduck.store.ids import new_id
 from tapeduck.store.journal.format import End, Kind, RequestHead, ResponseHead, pack
 from tapeduck.store.records import Ending
 from tapeduck.wire.compression import Undecodable, decompress, is_encoded
 from tapeduck.wire.headers import Headers, header
+from tapeduck.wire.masking import BODY_KEY_LENGTH, ERROR_KEY_LENGTH, Masker
 from tapeduck.wire.registry import recognise
 
 _ERROR_BODY_BYTES = 1 << 20
@@ -27,6 +27,7 @@ class Tape:
 
     def __init__(self, recorder: Recorder, head: RequestHead, secrets: list[bytes], limit: int) -> None:
         self._started = time.time()
+        self._epoch = self._started - time.monotonic()  # so that a step of the clock alters no duration
         self.call_id = new_id(self._started)
         self.lost = self.written = False
         self.is_off = self._ended = head.tier == "off"
@@ -51,6 +52,9 @@ class Tape:
         self._request_is_whole = last
         if not self._begun:
             self._begun = True
+            head, masker = self._head, self._request_masker
+            head.headers, head.path = masker.headers(head.headers), masker.text(head.path)
+            head.query = head.query and masker.text(head.query)
             self._head.redacted |= self._request_masker.masked
             self._append(self._pack(Kind.REQUEST, _encode(self._head), body, self._started))
         elif body:
@@ -65,8 +69,8 @@ class Tape:
         masker = self._response_masker = Masker(
             self._secrets, BODY_KEY_LENGTH if status < 300 else ERROR_KEY_LENGTH
         )
+        headers = masker.headers(headers)
         if status >= 300:
-            headers = tuple((name, masker.text(value)) for name, value in headers)
             encoding = header(headers, "content-encoding")
             if encoding and is_encoded(encoding) and self._secrets:
                 self._encoded_error = encoding, bytearray()
@@ -89,7 +93,7 @@ class Tape:
             self._may_hold = False
         if self._may_hold and len(chunk) < _HELD_CHUNK_BYTES and self._recorder.hold(self):
             self._held.append(chunk)
-            self._arrivals.append((len(chunk), time.time()))
+            self._arrivals.append((len(chunk), self._epoch + time.monotonic()))
             return
         if records := self._release() + self._response_body(chunk, last=False):
             self._append(records)
@@ -154,7 +158,9 @@ class Tape:
 
     def _pack(self, kind: Kind, meta: bytes = b"", body: bytes = b"", at: float = 0.0) -> bytes:
         self._size += len(body)
-        return pack(self._recorder.journal.marker, kind, self._key, at or time.time(), meta, body)
+        return pack(
+            self._recorder.journal.marker, kind, self._key, at or self._epoch + time.monotonic(), meta, body
+        )
 
     def _append(self, records: bytes) -> None:
         if not self.lost:

@@ -4,7 +4,7 @@ import logging
 import os
 import pickle
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -171,8 +171,18 @@ class Archive:
 
     def calls(self, selection: Selection | None = None, *, bodies: bool = True) -> Iterator[Call]:
         """The selected calls, oldest first, a page at a time. Without `bodies` they also lack headers."""
-        for page in self._pages(self.resolve(selection or Selection()), bodies):
+        for page in self._pages(self.resolve(selection or Selection())):
             yield from self.load(page, bodies=bodies)
+
+    def paged(self, call_ids: Sequence[str], *, bodies: bool = True) -> Iterator[Call]:
+        """Like `load`, but a page of bounded size at a time."""
+        sizes = "SELECT call_id, coalesce(request_bytes + response_bytes, 0) FROM store.all_call_rows"
+        for start in range(0, len(call_ids), _PAGE_CALLS):
+            some = call_ids[start : start + _PAGE_CALLS]
+            with self.connect() as connection:
+                found = dict(_fetch(connection, sizes, "call_id", some))
+            for page in _by_size((call_id, found.get(call_id, 0)) for call_id in some):
+                yield from self.load(page, bodies=bodies)
 
     def load(self, call_ids: Sequence[str], *, bodies: bool = True) -> list[Call]:
         """These calls, in this order. An id that is not in the archive is passed over."""
@@ -188,24 +198,29 @@ class Archive:
         found = {row[0]: row for row in rows}
         return [read_call(found[call_id], pieces) for call_id in call_ids if call_id in found]
 
-    def _pages(self, selection: Selection, bodies: bool) -> Iterator[list[str]]:
+    def _pages(self, selection: Selection) -> Iterator[list[str]]:
         """The ids are fixed at the start, and held as Arrow: 50 bytes a call."""
-        size = "coalesce(request_bytes + response_bytes, 0)" if bodies else "0"
-        sql, values = selection.query(f"call_id, started_at, {size} AS size")
+        sql, values = selection.query(
+            "call_id, started_at, coalesce(request_bytes + response_bytes, 0) AS size"
+        )
         with self.connect() as connection, sql_errors():
             ordered = f"SELECT call_id, size FROM ({sql}) ORDER BY started_at, call_id"
             listed: Any = connection.sql(ordered, params=values).to_arrow_table()
         for batch in listed.to_batches(_PAGE_CALLS):
-            page: list[str] = []
-            page_size = 0
-            for call_id, call_size in zip(batch[0].to_pylist(), batch[1].to_pylist(), strict=True):
-                page.append(call_id)
-                page_size += call_size
-                if page_size >= _PAGE_BYTES:
-                    yield page
-                    page, page_size = [], 0
-            if page:
-                yield page
+            yield from _by_size(zip(batch[0].to_pylist(), batch[1].to_pylist(), strict=True))
+
+
+def _by_size(calls: Iterable[tuple[str, int]]) -> Iterator[list[str]]:
+    page: list[str] = []
+    page_size = 0
+    for call_id, call_size in calls:
+        page.append(call_id)
+        page_size += call_size
+        if page_size >= _PAGE_BYTES:
+            yield page
+            page, page_size = [], 0
+    if page:
+        yield page
 
 
 @contextmanager

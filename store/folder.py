@@ -1,9 +1,11 @@
 """The layout of an archive folder, and the way files in it are written."""
 
+import errno
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -100,6 +102,15 @@ class Folder:
     def tail_files(self) -> list[Path]:
         return sorted(self.tail.glob("*.parquet"))
 
+    def cut_tail_files(self) -> list[Path]:
+        """Those that lack Parquet's closing mark. One of them makes every query fail."""
+        cut = []
+        for path in self.tail_files():
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - 4))
+                cut += [path] * (file.read() != b"PAR1")
+        return cut
+
 
 def refuse_newer(version: int, what: Path) -> None:
     if version > FORMAT_VERSION:
@@ -114,10 +125,31 @@ def open_private(path: Path, flags: int = os.O_RDWR) -> int:
     return os.open(path, flags | os.O_CREAT, 0o600)
 
 
+def flush(descriptor: int) -> None:
+    """On macOS, fsync leaves the bytes in the drive's own cache."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):  # not every file system has it
+                raise
+        else:
+            return
+    os.fsync(descriptor)
+
+
+def is_at(descriptor: int, path: Path) -> bool:
+    """Whether this open file still has that name."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except OSError:
+        return False
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        flush(descriptor)
     finally:
         os.close(descriptor)
 

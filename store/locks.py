@@ -9,7 +9,7 @@ import struct
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tapeduck.store.folder import open_private
@@ -61,6 +61,25 @@ def is_held(path: Path) -> bool:
             return not try_lock(file.fileno(), fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
+
+
+def own_descriptors(path: Path) -> list[int]:
+    """Those by which this process has the file open, as a notebook's own DuckDB connection does."""
+    found = []
+    with suppress(OSError):
+        wanted = path.stat()
+        for entry in Path("/dev/fd").iterdir():
+            with suppress(OSError):
+                found += [int(entry.name)] * os.path.samestat(os.fstat(int(entry.name)), wanted)
+    return found
+
+
+def restore_own_lock(path: Path) -> None:
+    """DuckDB takes a POSIX lock, which closing any other descriptor of the file in this process drops."""
+    for descriptor in own_descriptors(path):
+        with suppress(OSError):
+            is_reader = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            fcntl.lockf(descriptor, (fcntl.LOCK_SH if is_reader else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
 def file_holder(path: Path, ignore: int | None = None) -> str | None:

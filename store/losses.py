@@ -6,8 +6,12 @@ from tapeduck.store.folder import Folder, replacing
 from tapeduck.store.records import Row
 
 
-def loss(calls: int | None, cause: str) -> Row:
-    return Row("losses", {"noticed_at": datetime.now(UTC), "lost_calls": calls, "cause": cause})
+def loss(calls: int | None, cause: str, *, is_damage: bool = False) -> Row:
+    """`is_damage` marks what had been recorded, and went missing afterwards."""
+    return Row(
+        "losses",
+        {"noticed_at": datetime.now(UTC), "lost_calls": calls, "cause": cause, "is_damage": is_damage},
+    )
 
 
 def set_aside(folder: Folder, name: str, data: bytes, what: str, calls: int | None) -> Row:

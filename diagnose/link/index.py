@@ -1,6 +1,7 @@
 """Nodes, and the keys by which they are found again, in SQLite. It holds hashes and ids, but no text.
 
-A node is stored as what it adds to its parent, and whole now and then so that loading one stays short.
+A node is stored as what it adds to its parent. Every 16th turn builds on the 16th before it, every 256th
+on the 256th, and so on, so that loading one takes few steps, and the index grows with what is said.
 Nothing is kept until `commit`.
 """
 
@@ -18,8 +19,8 @@ from tapeduck.diagnose.link.node import STRAY, Branch, Node
 from tapeduck.diagnose.link.prompt import KEY_LENGTH, Keys
 from tapeduck.diagnose.link.references import ReplyItem
 
-_FORMAT = 3
-_WHOLE_EVERY = 16
+_FORMAT = 4
+_STRIDE = 16
 _CACHED_BYTES = 8 << 20
 _NODE_BYTES = 1000
 _SCHEMA = f"""
@@ -41,7 +42,8 @@ class _Stored(Struct, array_like=True, gc=False):
     lasted: int
     is_ok: bool
     is_vague: bool
-    is_whole: bool
+    base: int | None
+    """The node that it adds to."""
     said: bytes
     runs: list[tuple[int, int] | str] | None
     replies: list[bytes]
@@ -115,7 +117,7 @@ class Index:
     def put(self, node: Node, parent: Node | None) -> None:
         """Adds the node with the number `next_id`, or replaces an earlier one."""
         home = home_index_key(node.branch.conversation)
-        row = (node.id, node.parent, home, _encode(_pack(node, parent)))
+        row = (node.id, node.parent, home, _encode(_pack(node, self._base(node, parent))))
         self._run("INSERT OR REPLACE INTO nodes VALUES (?, ?, ?, ?)", row)
         self._remember(node)
         if node.id == self.next_id:
@@ -132,7 +134,7 @@ class Index:
         if node is None:
             parent, data = self._run("SELECT parent, data FROM nodes WHERE id = ?", (number,)).fetchone()
             stored = _decode(data)
-            node = _unpack(number, parent, stored, None if stored.is_whole else self.node(parent))
+            node = _unpack(number, parent, stored, None if stored.base is None else self.node(stored.base))
         self._remember(node)
         return node
 
@@ -170,6 +172,16 @@ class Index:
     def newest(self) -> Node | None:
         return self.node(self.next_id - 1) if self.next_id > 1 else None
 
+    def _base(self, node: Node, parent: Node | None) -> Node | None:
+        steps, number = 1, node.parent
+        while node.turn and node.turn % (steps * _STRIDE) == 0:
+            steps *= _STRIDE
+        if steps == 1:
+            return parent
+        for _ in range(steps - 1):
+            number = number and self._run("SELECT parent FROM nodes WHERE id = ?", (number,)).fetchone()[0]
+        return self.node(number) if number else None
+
     def _remember(self, node: Node) -> None:
         """Two generations bound the cache at no cost to a hit."""
         self._young_bytes += _NODE_BYTES + 16 * len(node.said)
@@ -179,8 +191,6 @@ class Index:
 
 
 def _pack(node: Node, parent: Node | None) -> _Stored:
-    if node.turn is None or node.turn % _WHOLE_EVERY == 0:
-        parent = None
     return _Stored(
         node.call_id,
         node.turn,
@@ -189,7 +199,7 @@ def _pack(node: Node, parent: Node | None) -> _Stored:
         node.ended - node.started,
         node.is_ok,
         node.is_vague,
-        parent is None,
+        parent.id if parent else None,
         bytes.fromhex("".join(node.said[len(parent.said) if parent else 0 :])),
         None if node.places is None else _runs(node.sent, node.places),
         [bytes.fromhex("".join(form)) for form in node.replies],

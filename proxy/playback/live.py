@@ -59,7 +59,7 @@ class Live:
         while time.monotonic() < deadline:
             entries = (entry for _, entry in self._journal.read(time.time()))
             self._ended |= {entry.call_id: entry for entry in entries if isinstance(entry, Exchange)}
-            self._journal.trim()
+            self._journal.trim(self._journal.cursor)
             if call_id in self._ended:
                 return self._ended.pop(call_id)
             await asyncio.sleep(0.01)

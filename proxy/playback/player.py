@@ -15,7 +15,6 @@ from multidict import CIMultiDict
 
 from tapeduck.proxy.errors import ProxyError, too_large
 from tapeduck.proxy.headers import CALL_ID, RelayedResponse, Sorted
-from tapeduck.proxy.masking import BODY_KEY_LENGTH, Masker
 from tapeduck.proxy.playback import answers
 from tapeduck.proxy.playback.answers import InjectedFault, PlayedResponse, Scripted
 from tapeduck.proxy.playback.gates import AnswerGate
@@ -26,6 +25,7 @@ from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.records import Call, Exchange
 from tapeduck.wire.credentials import split_query
 from tapeduck.wire.jsontext import clean
+from tapeduck.wire.masking import BODY_KEY_LENGTH, Masker
 from tapeduck.wire.metadata import lower_tier
 
 log = logging.getLogger(__name__)

@@ -59,7 +59,7 @@ def describe(change: Change) -> str:
     """As in `refund: amount 120 → 1200`."""
     old, new = change.old, change.new
     match change.kind:
-        case "schema":
+        case "schema" if new:
             return f"{pattern(change)} ({new})"
         case "meaning" if new:
             return f"{pattern(change)}: {new}"
@@ -82,6 +82,9 @@ def pattern(change: Change) -> str:
 def _sentence(change: Change) -> str | None:
     """For the kinds that read badly as a subject and two values."""
     now = "no longer" if change.new is None else "now"
+    is_pruned = change.old is None and change.new is None and change.kind not in ("topic", "wording")
+    if is_pruned and (change.kind, change.impact) != ("meaning", "detail"):
+        return f"{change.kind.replace('_', ' ')} changed" + f" ({change.tool})" * bool(change.tool)
     match change.kind:
         case "tool":
             return f"{change.tool} {now} called"

@@ -67,7 +67,7 @@ def refill(responses: ResponseCache, archive: Archive, run_id: str) -> None:
         SELECT model, is_control, purpose, upstream, draft_sha256, endpoint,
             CASE WHEN sha256(request) != draft_sha256 THEN request END,
             adjustments, status, response, error, duration_ms
-        {_SENT}"""
+        {_SENT} AND response IS NOT NULL"""
     with archive.stream(sql, [run_id]) as (_, _, rows):
         for row in rows:
             responses.put(cache_key(*row[:5]), CachedResponse(*row[5:]))

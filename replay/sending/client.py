@@ -1,10 +1,8 @@
 """One POST through the openai SDK. The key goes in here, and is masked in all that comes out."""
 
-import json
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from urllib.parse import quote
 
 import aiohttp
 import httpx2
@@ -13,13 +11,11 @@ import openai
 from tapeduck.replay.sending.targets import Target
 from tapeduck.replay.settings import NetworkSettings
 from tapeduck.store.errors import UsageError
-from tapeduck.wire.credentials import MASK
+from tapeduck.wire.masking import BODY_KEY_LENGTH, ERROR_KEY_LENGTH, Masker
 from tapeduck.wire.protocol import WireProtocol
 
 _CONNECT_SECONDS = 10.0
 _POOL_SECONDS = 4.0  # many servers drop an idle connection after 5
-# Local servers take any word for a key, such as `ollama`. Only in an error is so short a one masked.
-_SHORTEST_IN_ERROR, _SHORTEST_IN_REPLY = 6, 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,10 +76,10 @@ class Client:
             response = error.response
         except (openai.APIConnectionError, aiohttp.ClientError, httpx2.HTTPError) as error:
             cause = _network_cause(error)
-            said = f"{cause or type(cause).__name__}".encode(errors="replace")
+            said = _in_words(cause).encode(errors="replace")
             return Response(
                 duration_ms=(time.perf_counter() - started) * 1000,
-                failure=_masked(said, key, _SHORTEST_IN_ERROR).decode(),
+                failure=_masked(said, key, ERROR_KEY_LENGTH).decode(),
                 unreachable=isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError),
             )
         is_error = not response.is_success or b'"error"' in response.content[:64]
@@ -91,7 +87,7 @@ class Client:
             duration_ms=(time.perf_counter() - started) * 1000,
             status=response.status_code,
             headers=response.headers,
-            body=_masked(response.content, key, _SHORTEST_IN_ERROR if is_error else _SHORTEST_IN_REPLY),
+            body=_masked(response.content, key, ERROR_KEY_LENGTH if is_error else BODY_KEY_LENGTH),
         )
 
     async def close(self) -> None:
@@ -112,12 +108,13 @@ def _headers(target: Target, protocol: WireProtocol) -> dict[str, str | openai.O
 
 
 def _masked(body: bytes, key: str | None, shortest: int) -> bytes:
-    if key is None or len(key) < shortest:
-        return body
-    escaped = json.dumps(key)[1:-1]
-    for form in {key, escaped, escaped.replace("/", "\\/"), quote(key, safe="")}:
-        body = body.replace(form.encode(), MASK.encode())
-    return body
+    return Masker([key.encode()] if key else [], shortest).feed(body, last=True)
+
+
+def _in_words(cause: BaseException) -> str:
+    if isinstance(cause, aiohttp.ClientConnectorCertificateError):
+        return f"its certificate is not trusted ({cause.certificate_error}); see ca_file under [network]"
+    return str(cause) or type(cause).__name__
 
 
 def _network_cause(error: BaseException) -> BaseException:

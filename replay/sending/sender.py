@@ -20,6 +20,7 @@ from tapeduck.replay.sending.safety import make_safe
 from tapeduck.replay.sending.targets import Destinations, Target
 from tapeduck.replay.settings import ReplayConfig
 from tapeduck.store.archive import Archive
+from tapeduck.store.ingest.erased import Erasures
 from tapeduck.wire.billing import COST_HEADER
 from tapeduck.wire.protocol import WireProtocol
 from tapeduck.wire.registry import CONVERSATIONAL, named
@@ -63,6 +64,7 @@ class Sender:
         self._settings, self._pricing = config.replay, archive.pricing
         self.destinations = Destinations(config, self._options)
         self.history = History(archive)
+        self._erasures = Erasures(archive.folder)
         self._client = Client(config.network, config.replay.timeout_seconds)
         self._paces: defaultdict[str, Pace] = defaultdict(lambda: Pace(config.replay.rpm))
         self._lessons: defaultdict[tuple[str, str | None], _Lessons] = defaultdict(_Lessons)
@@ -177,6 +179,8 @@ class Sender:
             await pace.turn()
             if self._halt is not None:
                 raise Halt(str(self._halt))
+            if target.call_id in self._erasures:
+                raise Skip("it was erased while the run was at work")
             response = await self._client.post(target, draft.protocol, body)
         # One answer for each pass of the loop. Else a burst would all be diffed before any of the
         # next requests left, and those would come back as a burst again.

@@ -51,6 +51,8 @@ class Target:
     headers: Headers = ()
     is_origin: bool = False
     """Whether this model at this upstream made the recorded answer."""
+    call_id: str = ""
+    """The call that it was chosen for."""
 
     @property
     def url(self) -> str:
@@ -85,6 +87,7 @@ class Destinations:
         path = route(call.path)[1].rstrip("/")
         return Target(
             gateway=gateway,
+            call_id=call.call_id,
             model=name,
             prefix=path.removesuffix(call.protocol.path) if is_home else "",
             query=self._query_for(call, is_home),

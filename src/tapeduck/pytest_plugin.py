@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Generator, Iterator
+import sys
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -93,15 +94,50 @@ def playback(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) ->
                 server = running.enter_context(Playback(path if path.exists() else (), **options))
         except TapeduckError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
-        # An app that takes these from its environment can then reach no real model.
-        monkeypatch.setenv("OPENAI_BASE_URL", server.base_url)
-        monkeypatch.setenv("OPENAI_API_BASE", server.base_url)
-        monkeypatch.setenv("OPENAI_API_KEY", server.api_key)
-        monkeypatch.setenv("ANTHROPIC_BASE_URL", server.anthropic_base_url)
-        monkeypatch.setenv("ANTHROPIC_API_KEY", server.anthropic_api_key)
+        _divert_clients(monkeypatch, server)
         found = f"The fixture is {path}." if path.exists() else f"There is no fixture {path}."
         setattr(request.node, _IN_USE, (server, f"{found} {_RECORD_IT}"))
         yield server
+
+
+def _divert_clients(monkeypatch: pytest.MonkeyPatch, server: "Playback") -> None:
+    """Leads a client here, whether it is built from the environment, was built earlier, or names a host."""
+    root = server.anthropic_base_url
+    variables = {
+        "OPENAI_BASE_URL": server.base_url,
+        "OPENAI_API_BASE": server.base_url,
+        "OPENAI_API_KEY": server.api_key,
+        "AZURE_OPENAI_ENDPOINT": root,
+        "AZURE_OPENAI_API_KEY": server.api_key,
+        "ANTHROPIC_BASE_URL": root,
+        "ANTHROPIC_API_KEY": server.anthropic_api_key,
+    }
+    before = {os.environ.get(name, "").rstrip("/") for name in variables if not name.endswith("KEY")} - {""}
+    for name in ("NO_PROXY", "no_proxy"):
+        variables[name] = ",".join(filter(None, [os.environ.get(name), "127.0.0.1"]))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    if openai := sys.modules.get("openai"):
+        for name in ("_client", "base_url", "azure_endpoint"):  # behind `openai.chat…`
+            monkeypatch.setattr(openai, name, None, raising=False)
+    for name in ("openai._base_client", "anthropic._base_client"):
+        if sdk := sys.modules.get(name):
+            monkeypatch.setattr(
+                sdk.BaseClient, "_prepare_url", _diverted(sdk.BaseClient._prepare_url, root, before)
+            )
+
+
+def _diverted(prepare_url: Callable[[Any, str], Any], root: str, live: set[str]) -> Callable[[Any, str], Any]:
+    """A test may have servers of its own on loopback, unless the environment had named them as the model."""
+
+    def diverted(client: Any, path: str) -> Any:
+        url = prepare_url(client, path)
+        is_own = url.host in ("127.0.0.1", "localhost", "::1") and not f"{url}/".startswith(
+            tuple(f"{one}/" for one in live)
+        )
+        return url if is_own else type(url)(root).copy_with(raw_path=url.raw_path)
+
+    return diverted
 
 
 def _read_marker(request: pytest.FixtureRequest) -> tuple[Path, bool, dict[str, Any]]:

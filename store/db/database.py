@@ -15,12 +15,12 @@ from pathlib import Path
 import duckdb
 from duckdb import DuckDBPyConnection
 
-from tapeduck.store.db import schema
+from tapeduck.store.db import row_groups, schema
 from tapeduck.store.errors import TapeduckError
 from tapeduck.store.folder import Folder, refuse_newer, sync
-from tapeduck.store.locks import FileLock
+from tapeduck.store.locks import FileLock, own_descriptors, restore_own_lock
 
-_WRITE_OPTIONS = "STORAGE_VERSION 'v2.0.0', ROW_GROUP_SIZE 8192"
+_WRITE_OPTIONS = f"STORAGE_VERSION 'v2.0.0', ROW_GROUP_SIZE {row_groups.ROWS}"
 _HOLDER = re.compile(r"held in (.+?) \(PID (\d+)\)")
 
 
@@ -30,6 +30,13 @@ class Busy(TapeduckError):
     def __init__(self, path: Path, holder: str) -> None:
         super().__init__(f"{path} is held open by {holder}. Close that, then try again.")
         self.holder = holder
+
+
+class Unreadable(TapeduckError):
+    def __init__(self, path: Path, error: Exception) -> None:
+        remedy = "Put a backup in its place, or move it away to start an empty one."
+        remedy = "Free some space." if "No space left" in str(error) else remedy
+        super().__init__(f"Cannot open {path}: {str(error).rstrip('.')}. {remedy}")
 
 
 @contextmanager
@@ -90,6 +97,7 @@ def new_file(connection: DuckDBPyConnection, path: Path, block_size: int = 65536
     draft = workshop / "archive.duckdb"
     try:
         _empty(workshop)
+        connection.execute("SET max_vacuum_tasks = 0")
         connection.execute(
             f"ATTACH {schema.literal(draft)} AS fresh ({_WRITE_OPTIONS}, BLOCK_SIZE {block_size:d})"
         )
@@ -115,6 +123,7 @@ def _limit_memory(connection: DuckDBPyConnection, folder: Folder) -> None:
     spill = folder.run / "spill"
     shutil.rmtree(spill, ignore_errors=True)  # what a killed writer left there would escape `forget`
     connection.execute("SET temp_directory = ?", [str(spill)])
+    connection.execute("SET max_vacuum_tasks = 0")  # see row_groups.py
     connection.execute("SET threads = ?", [min(os.cpu_count() or 1, 2)])
 
 
@@ -128,7 +137,12 @@ def _queued(folder: Folder, timeout: float, *, shared: bool) -> Iterator[None]:
                 and held.enter_context(FileLock(folder.run / "file.lock", shared=shared).attempt(timeout))
             ):
                 raise Busy(folder.database, "another tapeduck command")
-        yield
+        if not shared and own_descriptors(folder.database):
+            raise Busy(folder.database, "a DuckDB connection of this very process")
+        try:
+            yield
+        finally:
+            restore_own_lock(folder.database)
 
 
 def _attach(connection: DuckDBPyConnection, path: Path, options: str, timeout: float) -> None:
@@ -138,7 +152,7 @@ def _attach(connection: DuckDBPyConnection, path: Path, options: str, timeout: f
             connection.execute(f"ATTACH {schema.literal(path)} AS archive ({options}); USE archive")
         except duckdb.Error as error:
             if "Could not set lock" not in str(error):
-                raise TapeduckError(f"Cannot open {path}: {error}") from None
+                raise Unreadable(path, error) from None
             if time.monotonic() >= deadline:
                 holder = _HOLDER.search(str(error))
                 raise Busy(path, f"{holder[1]} (PID {holder[2]})" if holder else "another process") from None

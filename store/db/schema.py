@@ -20,7 +20,7 @@ from tapeduck.store.folder import FORMAT_VERSION
 Columns = dict[str, str]
 
 _SQL = files("tapeduck.store.db") / "sql"
-_NOT_IN_TAIL = ("migrations", "installed_views")
+_NOT_IN_TAIL = ("migrations", "installed_views", "open_rows")
 _FIRST_VIEWS = "calls.sql"
 
 

@@ -1,22 +1,37 @@
 """Moving the tail into the tables."""
 
 import glob
+import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
+import duckdb
 from duckdb import DuckDBPyConnection
 
 from tapeduck.store.db import schema
-from tapeduck.store.db.tail import PROGRESS_COLUMNS, Progress, batch_of
-from tapeduck.store.folder import Folder
+from tapeduck.store.db.row_groups import appending
+from tapeduck.store.db.tail import PROGRESS_COLUMNS, Progress, batch_of, is_readable
+from tapeduck.store.folder import Folder, sync
+from tapeduck.store.losses import loss
+from tapeduck.store.records import Row
 
 _TRANSACTION_BYTES = 32 << 20
 _TRANSACTION_FILES = 200
+_OF_THE_SYSTEM = (
+    duckdb.IOException,
+    duckdb.OutOfMemoryException,
+    duckdb.FatalException,
+    duckdb.InterruptException,
+)
 
 
 def stored_progress(connection: DuckDBPyConnection, folder: Folder) -> Progress:
-    row = connection.execute(f"SELECT {', '.join(PROGRESS_COLUMNS)} FROM archive.store.progress").fetchone()
-    return Progress.from_row(row, folder.database) if row else Progress()
+    cursor = connection.execute("FROM archive.store.progress")
+    values = dict(zip([column[0] for column in cursor.description], cursor.fetchone() or (), strict=False))
+    return (
+        Progress.from_row(list(map(values.get, PROGRESS_COLUMNS)), folder.database) if values else Progress()
+    )
 
 
 def move_tail(connection: DuckDBPyConnection, folder: Folder) -> None:
@@ -24,15 +39,90 @@ def move_tail(connection: DuckDBPyConnection, folder: Folder) -> None:
     taken = stored_progress(connection, folder).batch
     waiting = folder.tail_files()
     for group in _groups([file for file in waiting if batch_of(file) > taken]):
-        connection.begin()
-        _insert(connection, group)
-        connection.commit()
+        if not _take(connection, folder, group):
+            for file in group:
+                _salvage(connection, folder, file)
     _delete(waiting)
+
+
+def _take(
+    connection: DuckDBPyConnection,
+    folder: Folder,
+    group: list[Path],
+    left_out: Sequence[str] = (),
+    *,
+    trial: bool = False,
+) -> bool:
+    """Returns False if something in the files is at fault, and then nothing is taken."""
+    connection.begin()
+    try:
+        _view_as_moving(connection, group, left_out)
+        _note_gaps(connection, stored_progress(connection, folder))
+        _insert(connection, batch_of(group[-1]))
+        if left_out:
+            cause = f"set aside in damaged/{group[0].name}: the tables refused a part of it"
+            _note(connection, loss(len(left_out), cause))
+    except (duckdb.Error, UnicodeDecodeError) as error:
+        connection.rollback()
+        if isinstance(error, _OF_THE_SYSTEM) and all(map(is_readable, group)):
+            raise
+        return False
+    (connection.rollback if trial else connection.commit)()
+    return True
+
+
+def _salvage(connection: DuckDBPyConnection, folder: Folder, file: Path) -> None:
+    """Takes all of a file but the calls that the tables refuse, and keeps a copy of it."""
+    if _take(connection, folder, [file]):
+        return
+    folder.damaged.mkdir(mode=0o700, exist_ok=True)
+    shutil.copy(file, folder.damaged / file.name)
+    sync(folder.damaged / file.name)
+    if is_readable(file):
+        _view_as_moving(connection, [file], ())
+        found = connection.execute("SELECT DISTINCT call_id FROM moving WHERE call_id IS NOT NULL").fetchall()
+        everyone = [call_id for (call_id,) in found]
+
+        def refused(calls: list[str]) -> list[str]:
+            if not calls or _take(connection, folder, [file], sorted(set(everyone) - set(calls)), trial=True):
+                return []
+            half = len(calls) // 2
+            return refused(calls[:half]) + refused(calls[half:]) if half else calls
+
+        is_hopeless = not _take(connection, folder, [file], everyone, trial=True)
+        if not is_hopeless and _take(connection, folder, [file], refused(everyone)):
+            return
+    # If a later file is taken, the gap before it counts the calls.
+    _note(connection, loss(None, f"set aside in damaged/{file.name}: it cannot be read", is_damage=True))
+    file.unlink()
+
+
+def _note_gaps(connection: DuckDBPyConnection, before: Progress) -> None:
+    batches = """SELECT file_batch, max(sealed_calls), count(*) FILTER (part = 'call_rows') FROM every_row
+        GROUP BY ALL ORDER BY file_batch"""
+    last, sealed = before.batch, before.sealed_calls
+    for batch, total, calls in connection.execute(batches).fetchall():
+        if batch > last + 1:
+            missing = (
+                f"tail file {last + 1} is"
+                if batch == last + 2
+                else f"tail files {last + 1} to {batch - 1} are"
+            )
+            cause = f"{missing} missing or damaged; `tapeduck export` is the safe way to copy a live archive"
+            _note(connection, loss(None if total is None else total - calls - sealed, cause, is_damage=True))
+        last, sealed = batch, total or 0
+
+
+def _note(connection: DuckDBPyConnection, row: Row) -> None:
+    marks = ", ".join("?" * len(row.values))
+    connection.execute(
+        f"INSERT INTO store.{row.table} ({', '.join(row.values)}) VALUES ({marks})", [*row.values.values()]
+    )
 
 
 def _delete(taken: Sequence[Path]) -> None:
     for file in taken:
-        file.unlink()
+        file.unlink(missing_ok=True)
 
 
 def _groups(waiting: Sequence[Path]) -> Iterator[list[Path]]:
@@ -47,19 +137,27 @@ def _groups(waiting: Sequence[Path]) -> Iterator[list[Path]]:
             group, size = [], 0
 
 
-def _insert(connection: DuckDBPyConnection, group: list[Path]) -> None:
+def _view_as_moving(connection: DuckDBPyConnection, group: list[Path], left_out: Sequence[str]) -> None:
     paths = ", ".join(schema.literal(glob.escape(str(file))) for file in group)
-    connection.execute(
-        f"CREATE OR REPLACE TEMP VIEW moving AS FROM read_parquet([{paths}], hive_partitioning = false)"
-    )
+    rows = f"FROM read_parquet([{paths}], hive_partitioning = false)"
+    connection.execute(f"CREATE OR REPLACE TEMP VIEW every_row AS {rows}")
+    if left_out:
+        rows += f" WHERE call_id IS NULL OR call_id NOT IN ({', '.join(map(schema.literal, left_out))})"
+    connection.execute(f"CREATE OR REPLACE TEMP VIEW moving AS {rows}")
+
+
+def _insert(connection: DuckDBPyConnection, last_batch: int) -> None:
     columns = {table: schema.column_list(own) for table, own in schema.tables().items()}
     parts = {part for (part,) in connection.execute("SELECT DISTINCT part FROM moving").fetchall()}
-    if "call_rows" in parts:
-        connection.execute(schema.script("move.sql").format_map(columns))
-    for table in sorted(parts - {"call_rows", "pieces"}):
-        connection.execute(
-            f"INSERT INTO store.{table} SELECT {columns[table]} FROM moving WHERE part = ?", [table]
-        )
+    with ExitStack() as tables:
+        for table in sorted(parts - {"progress", "links", "losses"}):
+            tables.enter_context(appending(connection, table))
+        if "call_rows" in parts:
+            connection.execute(schema.script("move.sql").format_map(columns))
+        for table in sorted(parts - {"call_rows", "pieces"}):
+            connection.execute(
+                f"INSERT INTO store.{table} SELECT {columns[table]} FROM moving WHERE part = ?", [table]
+            )
     if "links" in parts:
         connection.execute(schema.script("relink.sql"))
-    connection.execute("DELETE FROM store.progress WHERE batch < ?", [batch_of(group[-1])])
+    connection.execute("DELETE FROM store.progress WHERE batch < ?", [last_batch])

@@ -21,7 +21,7 @@ from tapeduck.store.journal.reader import Cursor
 from tapeduck.store.records import Call, Row
 from tapeduck.wire.stored import StoredMessage
 
-PROGRESS_COLUMNS = ("batch", "format", "next_piece_id", "cursors")
+PROGRESS_COLUMNS = ("batch", "format", "next_piece_id", "cursors", "sealed_calls")
 
 
 class Progress(Struct, frozen=True):
@@ -29,12 +29,19 @@ class Progress(Struct, frozen=True):
     next_piece_id: int = 0
     cursors: dict[str, Cursor] = {}
     format: int = FORMAT_VERSION
+    sealed_calls: int = 0
 
     @classmethod
     def from_row(cls, row: Sequence[Any], source: Path) -> "Progress":
-        batch, version, next_piece_id, cursors = row
+        batch, version, next_piece_id, cursors, sealed_calls = row
         refuse_newer(version, source)
-        return cls(batch, next_piece_id, msgspec.json.decode(cursors, type=dict[str, Cursor]), version)
+        return cls(
+            batch,
+            next_piece_id,
+            msgspec.json.decode(cursors, type=dict[str, Cursor]),
+            version,
+            sealed_calls or 0,
+        )
 
 
 def batch_of(file: Path) -> int:
@@ -44,7 +51,18 @@ def batch_of(file: Path) -> int:
 def read_progress(file: Path) -> Progress:
     with pyarrow.parquet.ParquetFile(file) as opened:
         last = opened.read(PROGRESS_COLUMNS, use_threads=False)[-1:].to_pylist()[0]
-    return Progress.from_row(list(last.values()), file)
+    return Progress.from_row(list(map(last.get, PROGRESS_COLUMNS)), file)
+
+
+def is_readable(file: Path) -> bool:
+    try:
+        with pyarrow.parquet.ParquetFile(file) as opened:
+            opened.read(use_threads=False).validate(full=True)
+    except (pyarrow.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):
+            raise  # the system failed, and the file may be sound
+        return False
+    return True
 
 
 class Misfit(Exception):
@@ -78,6 +96,8 @@ def misfit(entry: Call | Row) -> str | None:
         )
     except Misfit as error:
         return str(error)
+    except Exception as error:
+        return f"it could not be laid out ({type(error).__name__})"
     return None
 
 
@@ -101,7 +121,12 @@ def _batch(
         )
         for call in calls
     ]
-    after = Progress(before.batch + 1, before.next_piece_id + len(pieces), cursors)
+    after = Progress(
+        before.batch + 1,
+        before.next_piece_id + len(pieces),
+        cursors,
+        sealed_calls=before.sealed_calls + len(call_rows),
+    )
     parts = {
         "call_rows": _part("call_rows", CALL_COLUMNS, call_rows),
         "pieces": _part("pieces", PIECE_COLUMNS, pieces),
@@ -114,7 +139,13 @@ def _batch(
             raise Misfit(f"no table {table} takes rows")
         names = tuple(schema.tables()[table])
         parts[table] = _part(table, names, [tuple(map(value.get, names)) for value in values])
-    last = (after.batch, FORMAT_VERSION, after.next_piece_id, msgspec.json.encode(cursors))
+    last = (
+        after.batch,
+        FORMAT_VERSION,
+        after.next_piece_id,
+        msgspec.json.encode(cursors),
+        after.sealed_calls,
+    )
     parts["progress"] = _part("progress", PROGRESS_COLUMNS, [last])
 
     table = pyarrow.concat_tables([_empty(), *parts.values()], promote_options="default")

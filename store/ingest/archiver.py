@@ -6,6 +6,7 @@ anywhere, and after any failure it is simply thrown away and made again.
 
 import heapq
 import logging
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,15 +15,17 @@ from operator import itemgetter
 
 from tapeduck.store.db import database, schema
 from tapeduck.store.db.tables import move_tail, stored_progress
-from tapeduck.store.db.tail import Misfit, Progress, batch_of, misfit, read_progress, write_batch
+from tapeduck.store.db.tail import Progress, batch_of, is_readable, misfit, read_progress, write_batch
+from tapeduck.store.errors import TapeduckError
 from tapeduck.store.folder import FORMAT_VERSION, Folder
 from tapeduck.store.ids import new_id
 from tapeduck.store.ingest.decoder import Decoder, undecoded
+from tapeduck.store.ingest.erased import without_erased
 from tapeduck.store.ingest.linking import Linking, LinkingFactory
 from tapeduck.store.ingest.repeats import counted_once
 from tapeduck.store.journal.reader import Cursor, Entry, JournalReader, OlderCall, writers
 from tapeduck.store.journal.writer import is_recording
-from tapeduck.store.losses import set_aside
+from tapeduck.store.losses import loss, set_aside
 from tapeduck.store.pricing import Pricing
 from tapeduck.store.privacy.policy import PrivacyPolicy
 from tapeduck.store.records import Call, Exchange, Row
@@ -37,6 +40,8 @@ _BATCH_HELD_BYTES = 48 << 20
 _BATCH_READ_BYTES = 256 << 20
 _MESSAGE_REFERENCE_BYTES = 64
 _BATCH_ENTRIES = 2000
+_OF_THE_SYSTEM = (OSError, MemoryError, TapeduckError)
+"""No call is to blame for these, so the whole batch is tried again."""
 
 
 class Archiver:
@@ -54,17 +59,22 @@ class Archiver:
         self._policy = PrivacyPolicy(settings.privacy, self._decoder, folder)
         self._new_linking, self._observer = linking, observer
         self._linking: Linking | None = None
+        self._damage: list[Row] = []
         self._progress = self._recover()
+        self._home = folder.root.stat()
         cursors = self._progress.cursors
         self._readers = {writer: JournalReader(folder, writer, cursors[writer]) for writer in cursors}
 
     def seal(self, until: float | None = None) -> bool:
         """Puts what was journalled before `until` in one tail file. Returns False if more is waiting."""
         until = until or time.time()
+        self._require_home()
+        if self.folder.cut_tail_files() and not self._damage:
+            raise TapeduckError("A tail file was cut short, and is being set aside.")
         for writer in writers(self.folder) - self._readers.keys():
             self._readers[writer] = JournalReader(self.folder, writer, Cursor())
         calls: list[Call] = []
-        rows: list[Row] = []
+        rows, self._damage = self._damage, []
         is_all = True
         for entry, is_full in self._entries(until):
             if isinstance(entry, Row):
@@ -84,6 +94,7 @@ class Archiver:
 
     def move(self, timeout: float, *, keep_tail: bool) -> None:
         """Raises Busy if a reader holds the file. Unless a proxy records, the views may then stand alone."""
+        self._require_home()
         keep_tail = keep_tail or is_recording(self.folder)
         with database.writing(self.folder, timeout) as connection:
             move_tail(connection, self.folder)
@@ -99,12 +110,18 @@ class Archiver:
         if linking is not None:
             linking.close()
 
+    def _require_home(self) -> None:
+        """All that this archiver knows is of one folder, and would make no sense in another of that name."""
+        if not (self.folder.root.exists() and os.path.samestat(self._home, self.folder.root.stat())):
+            raise TapeduckError(f"{self.folder.root} was moved or deleted, so a new archive starts there.")
+
     def _recover(self) -> Progress:
         self.folder.create()
         for draft in self.folder.tail.glob("*.tmp"):
             draft.unlink()
         if not self.folder.database.exists():
             database.create(self.folder.database, self.folder.tail)
+        self._set_aside_cut_files()
         progress = self._last_progress()
         if database.stored_version(self.folder) < FORMAT_VERSION:
             migrate(self.folder, progress, self._upgraded)
@@ -113,6 +130,15 @@ class Archiver:
             self.move(30, keep_tail=False)  # a migration was killed just before it deleted them
             shutil.rmtree(self.folder.cache, ignore_errors=True)
         return progress
+
+    def _set_aside_cut_files(self) -> None:
+        """The next batch notes the loss. If a later file is whole, the gap before it counts the calls."""
+        files = self.folder.tail_files()
+        damaged = {*self.folder.cut_tail_files(), *(file for file in files[-1:] if not is_readable(file))}
+        for file in sorted(damaged):
+            noted = set_aside(self.folder, file.name, file.read_bytes(), "it cannot be read", None)
+            file.unlink()
+            self._damage.append(loss(None, noted.values["cause"], is_damage=True))
 
     def _last_progress(self) -> Progress:
         with database.reading(self.folder) as connection:
@@ -143,7 +169,7 @@ class Archiver:
         for count, (_, found) in enumerate(merged, start=1):
             entry = self._upgraded(found.call) if isinstance(found, OlderCall) else found
             # Framing at once finds the body in the CPU's cache, and lets its resent history go.
-            taken = entry if isinstance(entry, Row) else self._decoder.framed(self._admit(entry))
+            taken = entry if isinstance(entry, Row) else self._framed(self._admit(entry))
             read += _size(entry)
             held += _size(taken) if isinstance(entry, Exchange) else 2 * _size(entry)
             is_full = (
@@ -161,6 +187,13 @@ class Archiver:
             call = undecoded(entry, type(error).__name__) if isinstance(entry, Exchange) else entry
             return self._policy.after_failure(call)
 
+    def _framed(self, call: Call) -> Call:
+        try:
+            return self._decoder.framed(call)
+        except Exception:
+            log.exception("Could not frame call %s", call.call_id)
+            return call
+
     def _write(self, calls: Sequence[Call], rows: list[Row]) -> None:
         with self._surviving_link_failure():
             if self._linking is None and self._new_linking is not None and calls:
@@ -168,12 +201,17 @@ class Archiver:
             if self._linking is not None:
                 calls, found = self._linking.review(calls)
                 rows += found
-        calls = counted_once(self.folder, calls)
-        kept, rows = self._policy.keep(calls, rows)
+        with _surviving("Repeated replies could not be looked up, and may be counted twice"):
+            calls = counted_once(self.folder, calls)
+        kept, rows = self._policy.keep(
+            calls, without_erased(self.folder, rows, {call.call_id for call in calls})
+        )
         cursors = {writer: reader.cursor for writer, reader in self._readers.items()}
         try:
             self._progress = write_batch(self.folder, self._progress, kept, rows, cursors)
-        except Misfit:
+        except _OF_THE_SYSTEM:
+            raise
+        except Exception:
             entries = [*map(self._fitting, kept), *map(self._fitting, rows)]
             kept, rows = (
                 [e for e in entries if isinstance(e, Call)],
@@ -184,7 +222,8 @@ class Archiver:
             if self._linking is not None:
                 self._linking.sealed(self._progress.batch)
         if self._observer is not None:
-            self._observer(calls, rows)
+            with _surviving("A batch was archived, but could not be logged or counted"):
+                self._observer(calls, rows)
 
     def _fitting(self, entry: Call | Row) -> Call | Row:
         """The entry, or a note of its loss: one bad value must not hold up all the calls behind it."""
@@ -202,10 +241,21 @@ class Archiver:
             self.close()
 
     def _trim(self) -> None:
-        """Safe even if no batch was written: then all that was newly read belongs to open calls."""
+        self._require_home()
         for writer, reader in list(self._readers.items()):
-            if reader.trim():
+            if reader.trim(self._progress.cursors.get(writer, Cursor())):
                 del self._readers[writer]
+
+
+@contextmanager
+def _surviving(message: str) -> Iterator[None]:
+    """For a step that calls can do without."""
+    try:
+        yield
+    except _OF_THE_SYSTEM:
+        raise
+    except Exception:
+        log.exception(message)
 
 
 def _size(entry: Exchange | Call | Row) -> int:

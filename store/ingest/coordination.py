@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 10.0
 """How long to wait for an archiver that shows no sign of progress."""
 MAX_HEALTHY_LAG_SECONDS = 60.0
+_QUIET_SECONDS = 3.0
 _MAX_UNLOGGED = 20_000
 
 
@@ -51,6 +52,22 @@ class ArchiverReport(Struct):
     unlogged_calls: list[str] = []
     """The ids of calls that a command sealed while a proxy ran. Likewise the causes of losses."""
     unlogged_losses: list[str] = []
+
+
+class _Wait:
+    """Says now and then what a command is waiting for."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._tell_at = folder, time.monotonic() + _QUIET_SECONDS
+
+    def tell(self) -> None:
+        if time.monotonic() >= self._tell_at:
+            self._tell_at = time.monotonic() + 3 * _QUIET_SECONDS
+            with suppress(FileNotFoundError):
+                left = sum(file.stat().st_size for file in self._folder.journal.glob("*.log"))
+                log.warning(
+                    "Waiting for the latest calls to be archived: %.0f MB of journal are left.", left / 1e6
+                )
 
 
 def archiver_lock(folder: Folder) -> FileLock:
@@ -102,7 +119,7 @@ def catch_up(
     if not folder.writable:
         waiting = any(folder.journal.glob("*.log"))
         return "the folder is read-only, so calls still in its journal are missing" if waiting else None
-    heard, report = time.monotonic(), ArchiverReport()
+    heard, report, wait = time.monotonic(), ArchiverReport(), _Wait(folder)
     try:
         while _is_behind(folder, move) or upgrade:
             folder.create()
@@ -111,7 +128,12 @@ def catch_up(
                     _settle(folder, settings, linking)
                     return None
             before, report = report, read_report(folder)
-            if report.caught_up_at >= asked and (not move or report.moved_at >= asked):
+            wait.tell()
+            if (
+                report.caught_up_at >= asked
+                and not folder.cut_tail_files()
+                and (not move or report.moved_at >= asked)
+            ):
                 return None
             if report.updated_at != before.updated_at and not (report.error or (move and report.holder)):
                 heard = time.monotonic()
@@ -148,7 +170,7 @@ def is_served(folder: Folder) -> bool:
 
 
 def _is_behind(folder: Folder, move: bool) -> bool:
-    if not folder.database.exists() or any(folder.journal.glob("*.log")):
+    if not folder.database.exists() or any(folder.journal.glob("*.log")) or folder.cut_tail_files():
         return True
     return bool(folder.tail_files()) and (move or not is_served(folder))
 
@@ -157,7 +179,9 @@ def _settle(folder: Folder, settings: StoreSettings, linking: LinkingFactory | N
     from tapeduck.store.db.database import Busy
 
     with closing(_stand_in(folder, settings, linking)) as archiver:
-        archiver.seal_all()
+        until, wait = time.time(), _Wait(folder)
+        while not archiver.seal(until):
+            wait.tell()
         with suppress(Busy):
             archiver.move(0.5, keep_tail=False)
 

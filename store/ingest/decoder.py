@@ -14,13 +14,14 @@ from tapeduck.store.pricing import Pricing
 from tapeduck.store.records import Call, Ending, Exchange, Outcome
 from tapeduck.wire.billing import COST_HEADER, billed_usage
 from tapeduck.wire.compression import Undecodable, decompress, is_encoded
-from tapeduck.wire.credentials import mask_fields
+from tapeduck.wire.credentials import is_credential, mask_fields, split_query
 from tapeduck.wire.decoding import read_reply
 from tapeduck.wire.endpoints import deployment
 from tapeduck.wire.forms import identifying_fields
 from tapeduck.wire.frame import split
 from tapeduck.wire.headers import Headers, header
 from tapeduck.wire.jsontext import Json, NotJSON, omit, to_column
+from tapeduck.wire.masking import Masker, without_credentials
 from tapeduck.wire.meaning import meaning_hash
 from tapeduck.wire.message import as_plain_text
 from tapeduck.wire.metadata import Metadata, read_metadata
@@ -29,6 +30,7 @@ from tapeduck.wire.protocol import WireProtocol
 from tapeduck.wire.registry import UNDECODED, recognise
 from tapeduck.wire.reply import Reply
 from tapeduck.wire.splitting import MessageCache, SplitRequest, split_request
+from tapeduck.wire.stored import StoredMessage
 
 STILL_ENCODED = "kept in its content encoding"
 """Ends the note on a body that could not be decompressed."""
@@ -44,6 +46,7 @@ _AS_RECORDED = (
     *("call_id", "started_at", "method", "path", "query", "upstream", "status", "duration_ms"),
     *("tier", "cut", "source", "request_headers", "response_headers"),
 )
+_APP_JSON = ("state", "assembly", "tags")
 _recorded = attrgetter(*_AS_RECORDED)
 
 
@@ -71,7 +74,7 @@ class Decoder:
         request = self._split(protocol, sent, notes)
         params = _params(request)
         masked = False
-        if _may_hold_credentials(request, params):
+        if _may_hold_credentials(params, request.tools, request.messages):
             bodies = mask_fields(sent), mask_fields(received)
             if masked := bodies != (sent, received):
                 chunks = chunks if bodies[1] == received else []
@@ -121,6 +124,25 @@ class Decoder:
     def with_bodies(self, call: Call, sent: bytes, received: bytes) -> Call:
         """The call with these bodies, and with all its text, messages and hashes taken from them."""
         return self._reread(replace(call, request=sent, response=received))[0]
+
+    def without_credentials(self, call: Call) -> Call:
+        """For a call that was recorded under an earlier rule. It is the call itself if it holds none."""
+        masker = Masker((), 0)
+        sent, received = masker.headers(call.request_headers), masker.headers(call.response_headers)
+        fields: dict[str, Any] = {
+            "request_headers": tuple(pair for pair in sent if not is_credential(pair[0])),
+            "response_headers": tuple(pair for pair in received if not is_credential(pair[0])),
+            "query": call.query and (split_query(call.query)[0] or None),
+            **{name: (value := getattr(call, name)) and without_credentials(value) for name in _APP_JSON},
+        }
+        if any(getattr(call, name) != value for name, value in fields.items()):
+            call = replace(call, **fields, redacted=True)
+        if call.request is None or not _may_hold_credentials(call.params, call.tools, call.messages):
+            return call
+        bodies = mask_fields(call.request), mask_fields(call.response or b"")
+        if bodies == (call.request, call.response):
+            return call
+        return replace(self.with_bodies(call, *bodies), redacted=True, chunk_sizes=(), chunk_ms=())
 
     def upgraded(self, call: Call) -> Call:
         """A call from an older format, read again. It gains the facts that it lacked, and keeps the others.
@@ -262,13 +284,14 @@ def _other_text(reply: Reply) -> str | None:
     return "\n".join(map(as_plain_text, reply.other_parts + further)) or None
 
 
-def _may_hold_credentials(request: SplitRequest, params: str | None) -> bool:
-    """Credential fields stand outside the messages, so a long history need not be searched."""
-    if params is None:
+def _may_hold_credentials(
+    params: str | None, tools: StoredMessage | None, messages: Sequence[StoredMessage]
+) -> bool:
+    """Credentials stand outside the messages, or in an item's tools. So a history need not be searched."""
+    if params is None or _holds_credentials(params.encode()):
         return True
-    return _holds_credentials(params.encode()) or bool(
-        request.tools and _holds_credentials(request.tools.raw)
-    )
+    listed = [item.raw for item in messages if item.kind != "message" and b'"tools"' in (item.raw or b"")]
+    return any(_holds_credentials(b'{"tools":%s}' % raw) for raw in [*listed, tools and tools.raw] if raw)
 
 
 @lru_cache(maxsize=32)

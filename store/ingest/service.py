@@ -12,7 +12,7 @@ import duckdb
 
 from tapeduck.store.archive import Archive
 from tapeduck.store.db.database import Busy
-from tapeduck.store.errors import TapeduckError
+from tapeduck.store.errors import NoRoom, TapeduckError
 from tapeduck.store.folder import Folder
 from tapeduck.store.ids import short_id
 from tapeduck.store.ingest import coordination
@@ -20,6 +20,7 @@ from tapeduck.store.ingest.archiver import Archiver
 from tapeduck.store.ingest.counters import count_calls
 from tapeduck.store.ingest.linking import LinkingFactory
 from tapeduck.store.locks import is_held
+from tapeduck.store.recorded_settings import record_settings
 from tapeduck.store.records import Call, Row
 from tapeduck.store.settings import StoreSettings
 from tapeduck.store.upkeep.prune import prune_when_due
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02
 _RETRY_SECONDS = 2.0
+_NO_ROOM_SECONDS = 900.0
 _SLOWEST_SEAL_SECONDS = 30.0
 _FILES_BEFORE_SLOWING = 100
 _TAIL_BYTES = 64 << 20
@@ -46,6 +48,7 @@ class ArchiverService:
         self._folder, self._settings, self._linking = folder, settings, linking
         self._on_calls = on_calls
         self._report = coordination.ArchiverReport()
+        self._prune_at = 0.0
 
     def run(self, stop: threading.Event) -> None:
         """Works whenever it can have the lock, and settles the archive once `stop` is set."""
@@ -69,6 +72,8 @@ class ArchiverService:
         """Returns True once it has settled the archive, or False when it has to step aside."""
         self._report = coordination.read_report(self._folder)
         self._report.pid = os.getpid()
+        if not self._folder.settings.exists():  # the folder was moved away, and this one is new
+            record_settings(self._folder, self._settings)
         with closing(Archiver(self._folder, self._settings, self._linking, self._observe)) as archiver:
             self._log_missed()
             seal_at = move_at = 0.0
@@ -106,7 +111,7 @@ class ArchiverService:
         try:
             if first or self._report.holder or self._folder.tail_files():
                 archiver.move(0.25, keep_tail=True)
-            prune_when_due(archiver, self._settings.retention)
+            self._prune(archiver)
         except Busy as busy:
             if busy.holder != self._report.holder:
                 log.info("%s holds the archive file; new calls wait in the tail.", busy.holder)
@@ -114,6 +119,18 @@ class ArchiverService:
             return min(_RETRY_SECONDS, self._settings.archiver.move_seconds)
         self._report.holder, self._report.moved_at = None, began
         return self._settings.archiver.move_seconds
+
+    def _prune(self, archiver: Archiver) -> None:
+        if time.monotonic() < self._prune_at:
+            return
+        try:
+            prune_when_due(archiver, self._settings.retention)
+        except NoRoom as error:
+            if not self._prune_at:
+                log.error("Retention waits. %s", error)
+            self._prune_at = time.monotonic() + _NO_ROOM_SECONDS
+        else:
+            self._prune_at = 0.0
 
     def _seal_interval(self) -> float:
         """Every tail file slows every query, so they are made less often while they pile up."""

@@ -12,6 +12,8 @@ from tapeduck.store.journal.format import End, Kind, Record, RequestHead, Respon
 from tapeduck.store.records import Exchange
 
 _HELD_BYTES = 128 << 10
+_LONGEST_MS = 2.0**31 - 1
+"""All that its column holds."""
 _read_request = Decoder(RequestHead).decode
 _read_response = Decoder(ResponseHead).decode
 _read_arrivals = Decoder(list[tuple[int, float]]).decode
@@ -79,7 +81,9 @@ class OpenCall:
             status=response.status if response else None,
             response_headers=response.headers if response else (),
             chunks=self._chunks(),
-            chunk_ms=tuple([(time - self._started) * 1000 for _, time in self._arrivals]),
+            chunk_ms=tuple(
+                [min(max(0.0, (time - self._started) * 1000), _LONGEST_MS) for _, time in self._arrivals]
+            ),
             duration_ms=None if at is None else self._ms(at),
             ending=end.ending if end else "interrupted",
             error=end.error if end else None,

@@ -87,7 +87,9 @@ class JournalReader:
             if number < self._segment:
                 continue
             if number > self._segment:
-                self._segment, self._offset = number, 0
+                is_gap, self._segment, self._offset = number > self._segment + 1, number, 0
+                if is_gap:
+                    yield 0.0, loss(None, f"the journal file before {path.name} is missing", is_damage=True)
             final = not alive or number < segments[-1][0]
             for item in self._scan(path, self._offset, size, final):
                 if isinstance(item, Damage):
@@ -98,7 +100,7 @@ class JournalReader:
                 if item.time > until and item.time <= time.time():
                     return
                 self._offset = item.end
-                if entry := self._take(item, path):
+                if entry := self._taken_or_set_aside(item, path):
                     yield item.time, entry
             if final:
                 self._offset = size
@@ -112,14 +114,14 @@ class JournalReader:
             if (notice := read_notice(lock)).lost:
                 yield until, loss(notice.lost, f"the {notice.role} could not write to its journal")
 
-    def trim(self) -> bool:
-        """Deletes what a sealed batch now covers. Returns whether the whole journal is gone."""
+    def trim(self, sealed: Cursor) -> bool:
+        """Deletes what the last batch covers. Returns whether the whole journal is gone."""
         needed = set().union(*(call.segments for call in self._open.values()))
         if self._closed:
             for path in self._folder.journal.glob(f"{self.writer}.*"):
                 path.unlink()
         for number, path, _ in self._segments():
-            if number < self._segment and path not in needed:
+            if number < self._segment and number <= sealed.segment and path not in needed:
                 path.unlink()
         return self._closed
 
@@ -159,6 +161,18 @@ class JournalReader:
                     return
                 window = window * 2 if start == before else _WINDOW
 
+    def _taken_or_set_aside(self, record: Record, path: Path) -> Entry | None:
+        try:
+            return self._take(record, path)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            self._open.pop(record.call_id, None)
+            self._orphans.add(record.call_id)
+            return self._set_aside(
+                path, record, f"an invalid record ({error})", calls=1 if record.kind <= Kind.END else None
+            )
+
     def _take(self, record: Record, path: Path) -> Entry | None:
         if opened := self._open.get(record.call_id):
             if record.kind != Kind.END:
@@ -169,14 +183,11 @@ class JournalReader:
         if record.kind == Kind.REQUEST:
             self._open[record.call_id] = OpenCall(record, path)
             return None
-        if record.kind in (Kind.CALL, Kind.ROW):
-            try:
-                if record.kind == Kind.ROW:
-                    return _read_row(record.body)
-                call = _read_call(record.body)
-                return call if self._format == FORMAT_VERSION else OlderCall(call)
-            except ValueError as error:
-                return self._set_aside(path, record, f"an invalid record ({error})", calls=None)
+        if record.kind == Kind.ROW:
+            return _read_row(record.body)
+        if record.kind == Kind.CALL:
+            call = _read_call(record.body)
+            return call if self._format == FORMAT_VERSION else OlderCall(call)
         first = record.call_id not in self._orphans
         self._orphans.add(record.call_id)
         noted = self._set_aside(path, record, f"call {record.call_id.decode()}, without its request", calls=1)

@@ -1,14 +1,35 @@
 """The config's privacy rules, as the archiver applies them before anything reaches the tail."""
 
+import logging
 from collections.abc import Sequence
 from hashlib import blake2b
 
 from tapeduck.store.folder import Folder
 from tapeduck.store.ingest.decoder import Decoder
+from tapeduck.store.losses import loss
 from tapeduck.store.privacy.redactor import Redactor
 from tapeduck.store.privacy.tiers import metadata_only
 from tapeduck.store.records import Call, Row
 from tapeduck.store.settings import Privacy
+
+log = logging.getLogger(__name__)
+
+_BARE_FACTS = (
+    "call_id",
+    "started_at",
+    "endpoint",
+    "method",
+    "path",
+    "model",
+    "status",
+    "outcome",
+    "source",
+    "user_id",
+    "conversation_id",
+    "input_tokens",
+    "output_tokens",
+    "cost_usd",
+)
 
 
 class PrivacyPolicy:
@@ -21,7 +42,7 @@ class PrivacyPolicy:
 
     def after_failure(self, call: Call) -> Call:
         """Text that the rules could not be applied to is not kept."""
-        return metadata_only(call) if self._redactor.active else call
+        return _without_text(call) if self._redactor.active else call
 
     def keep(self, calls: Sequence[Call], rows: list[Row]) -> tuple[list[Call], list[Row]]:
         """What each call's tier and the sample leave of it. Sampling needs the calls to be linked."""
@@ -32,9 +53,18 @@ class PrivacyPolicy:
             if tier == "off":
                 dropped.add(call.call_id)
             else:
-                kept.append(call if tier == "full" else metadata_only(call))
+                kept.append(call if tier == "full" else _without_text(call))
         rows = [row for row in rows if row.values.get("call_id") not in dropped]
-        return kept, list(map(self._redactor.redact_row, rows))
+        return kept, list(map(self._redacted_row, rows))
+
+    def _redacted_row(self, row: Row) -> Row:
+        try:
+            return self._redactor.redact_row(row)
+        except Exception as error:
+            log.exception("Could not redact a row of %s", row.table)
+            return loss(
+                0, f"a row of {row.table} was dropped, for it could not be redacted ({type(error).__name__})"
+            )
 
     def _is_sampled(self, call: Call) -> bool:
         """By a hash of the conversation's id, so that every worker and host decides alike."""
@@ -42,3 +72,15 @@ class PrivacyPolicy:
             return True
         digest = blake2b((call.conversation_id or call.call_id).encode(), digest_size=8).digest()
         return int.from_bytes(digest) < self._settings.sample_rate * 2**64
+
+
+def _without_text(call: Call) -> Call:
+    """Should even that fail, only the bare facts of the call are kept."""
+    try:
+        return metadata_only(call)
+    except Exception as error:
+        log.exception("Could not take the text out of call %s", call.call_id)
+        bare = {name: getattr(call, name) for name in _BARE_FACTS}
+        return Call(
+            **bare, tier="metadata", notes=(f"its metadata could not be kept ({type(error).__name__})",)
+        )

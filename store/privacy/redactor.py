@@ -39,6 +39,7 @@ class Redactor:
         """The call itself if no rule matched, else a copy that is marked `redacted`."""
         if not self.active:
             return call
+        call = self._decoder.without_credentials(call)
         if any(note.endswith(STILL_ENCODED) for note in call.notes) and call.request is not None:
             note = "no text was kept, for a compressed body could not be searched"
             call = replace(metadata_only(call), redacted=True, notes=(*call.notes, note))

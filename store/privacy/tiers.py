@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tapeduck.store.records import Call
-from tapeduck.wire.jsontext import as_object, loads, to_column
+from tapeduck.wire.jsontext import NotJSON, as_object, loads, to_column
 from tapeduck.wire.stored import without_text
 
 WORD_PARAMS = frozenset({"reasoning_effort", "service_tier", "truncation", "verbosity"})
@@ -43,5 +43,8 @@ def _only(column: str | None, names: frozenset[str]) -> str | None:
     """The numbers and switches in a JSON object, and the fields with these names."""
     if column is None:
         return None
-    fields: dict[str, Any] = as_object(loads(column))
+    try:
+        fields: dict[str, Any] = as_object(loads(column))
+    except NotJSON:  # nested too deep to read again
+        return "{}"
     return to_column({k: v for k, v in fields.items() if k in names or isinstance(v, int | float)})

@@ -54,9 +54,7 @@ def forget(archive: Archive, subject: Subject, *, scrub_leaks: bool, wait: float
     ):
         found = _find(connection, archive, subject)
         connection.execute("CREATE TEMP TABLE stripped AS SELECT call_id FROM tainted WHERE ?", [scrub_leaks])
-        for file in archive.folder.damaged.glob("*"):
-            file.unlink()
-        rewrite(connection, archiver)
+        rewrite(connection, archiver, also=archive.folder.damaged.glob("*"))
     return found
 
 

@@ -9,6 +9,7 @@ import logging
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import duckdb
@@ -20,8 +21,9 @@ from tapeduck.store.db import database, schema
 from tapeduck.store.db.tail import Progress
 from tapeduck.store.errors import NoRoom
 from tapeduck.store.folder import FORMAT_VERSION, Folder, sync
+from tapeduck.store.ingest.erased import without_erased
 from tapeduck.store.ingest.repeats import without_repeats
-from tapeduck.store.records import Call
+from tapeduck.store.records import Call, Row
 from tapeduck.store.selection import Selection
 from tapeduck.store.transfer.snapshot import side_rows, write_snapshot
 
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 30.0
 _REPORT_SECONDS = 5.0
+_PAGE_ROWS = 500
 _FETCHED_AND_BILLED = """
     SELECT response_id FROM calls
     WHERE input_tokens IS NOT NULL AND response_id IN (
@@ -51,9 +54,7 @@ def migrate(folder: Folder, progress: Progress, upgraded: Callable[[Call], Call]
         draft, old = workshop / folder.database.name, Archive(folder.root)
         try:
             billed = {response_id for (response_id,) in old.query(_FETCHED_AND_BILLED).rows}
-            write_snapshot(
-                draft, without_repeats(_upgraded_calls(old, upgraded), billed), side_rows(old, Selection())
-            )
+            write_snapshot(draft, without_repeats(_upgraded_calls(old, upgraded), billed), _living_rows(old))
             _continue_from(draft, progress)
         except (OSError, duckdb.Error) as error:
             if "No space left" not in str(error):
@@ -101,3 +102,10 @@ def _delete_tail(folder: Folder) -> None:
     for file in folder.tail_files():
         file.unlink()
     shutil.rmtree(folder.cache)
+
+
+def _living_rows(old: Archive) -> Iterator[Row]:
+    """Format 1 kept what a replay wrote about a call after it was erased."""
+    rows = side_rows(old, Selection())
+    while page := list(islice(rows, _PAGE_ROWS)):
+        yield from without_erased(old.folder, page)

@@ -5,23 +5,43 @@ any point, a rewrite leaves the old archive or the new one, whole.
 """
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from duckdb import DuckDBPyConnection
 
 from tapeduck.store.db import database, schema
+from tapeduck.store.db.row_groups import copy_in_parts
 from tapeduck.store.db.tables import move_tail
 from tapeduck.store.folder import Folder
 from tapeduck.store.ingest.archiver import Archiver
+from tapeduck.store.ingest.erased import announce_erasure
 from tapeduck.store.privacy.tiers import ASSEMBLY_IDS, WORD_PARAMS
 
 _KEPT_CALLS = """
     SELECT * REPLACE (
-        CASE WHEN parent_call_id NOT IN (FROM dropped) THEN parent_call_id END AS parent_call_id
+        CASE WHEN parent_call_id NOT IN (FROM dropped) THEN parent_call_id END AS parent_call_id,
+        CASE WHEN caller_call_id NOT IN (FROM dropped) THEN caller_call_id END AS caller_call_id
     )
     FROM archive.store.call_rows WHERE call_id NOT IN (FROM dropped)"""
+
+_SPARED = "call_id IS NULL OR call_id IN (SELECT call_id FROM fresh.store.call_rows)"
+
+# Verdicts, scores and costs are metadata, and outlive the text.
+_KEPT_RESULTS = f"""
+    FROM archive.store.result_rows WHERE ({_SPARED}) AND call_id NOT IN (FROM stripped)
+    UNION ALL
+    SELECT * REPLACE (
+        CASE WHEN verdict IN ('changed', 'reworded', 'error') THEN ['its text was erased'] ELSE reasons END
+            AS reasons,
+        CASE WHEN error IS NOT NULL THEN concat('HTTP ', status) END AS error,
+        CASE WHEN grade_error IS NOT NULL THEN 'its text was erased' END AS grade_error,
+        json_transform(changes, '[{{"kind": "VARCHAR", "impact": "VARCHAR", "tool": "VARCHAR"}}]')
+            ::JSON::VARCHAR AS changes,
+        NULL AS reply_text, NULL AS made_calls, NULL AS request, NULL AS response
+    )
+    FROM archive.store.result_rows WHERE call_id IN (FROM stripped)"""
 
 # A finding in another call may name the erased one, and its conversation.
 _ERASED_PROOFS = """
@@ -51,19 +71,26 @@ def settled(archiver: Archiver, timeout: float) -> Iterator[DuckDBPyConnection]:
         yield connection
 
 
-def rewrite(connection: DuckDBPyConnection, archiver: Archiver) -> None:
-    """Erases the calls in the temporary table `dropped`, and the text of those in `stripped`."""
+def rewrite(connection: DuckDBPyConnection, archiver: Archiver, also: Iterable[Path] = ()) -> None:
+    """Erases the calls in the table `dropped`, the text of those in `stripped`, and these files."""
     folder = archiver.folder
+    folder.require_room(folder.database.stat().st_size, "the copy by which calls are erased")
+    erased = connection.execute("FROM dropped UNION FROM stripped")
+    announce_erasure(folder, [call_id for (call_id,) in erased.fetchall()])
+    for file in also:
+        file.unlink()
     archiver.blank_journals()
     archiver.close()
     shutil.rmtree(folder.cache, ignore_errors=True)
     connection.execute(_ERASED_PROOFS)
     with database.new_file(connection, folder.database):
         copy_calls(connection, _KEPT_CALLS, "archive.store.pieces")
+        copy_in_parts(connection, "result_rows", _KEPT_RESULTS, "finished_at")
         for table, columns in schema.tables().items():
-            if table not in ("call_rows", "pieces"):
+            if table not in ("call_rows", "pieces", "result_rows"):
                 values = _FINDINGS_WITHOUT_PROOF if "findings" in columns else "*"
-                rows = f"SELECT {values} FROM archive.store.{table} WHERE {_spared(columns)}"
+                spared = _SPARED if "call_id" in columns else "true"
+                rows = f"SELECT {values} FROM archive.store.{table} WHERE {spared}"
                 connection.execute(f"INSERT INTO fresh.store.{table} BY NAME {rows}")
         schema.install_views(connection, _live_tail(connection, folder))
 
@@ -73,16 +100,12 @@ def copy_calls(connection: DuckDBPyConnection, calls: str, pieces: str) -> None:
     connection.execute(f"CREATE OR REPLACE TEMP VIEW source_calls AS {calls}")
     connection.execute(f"CREATE OR REPLACE TEMP VIEW source_pieces AS FROM {pieces}")
     names = {"word_params": sorted(WORD_PARAMS), "assembly_ids": sorted(ASSEMBLY_IDS)}
-    connection.execute(schema.script("strip.sql"), names)
-    connection.execute(schema.script("copy.sql"))
-
-
-def _spared(columns: schema.Columns) -> str:
-    """A row goes with its call. If it holds bodies, it goes with its call's text."""
-    if "call_id" not in columns:
-        return "true"
-    gone = "FROM dropped UNION FROM stripped" if "BLOB" in columns.values() else "FROM dropped"
-    return f"call_id IS NULL OR call_id NOT IN ({gone})"
+    for name, value in names.items():
+        connection.execute(f"SET VARIABLE {name} = ?", [value])
+    connection.execute(schema.script("strip.sql"))
+    copy_in_parts(connection, "call_rows", "FROM copied_calls", "started_at")
+    copy_in_parts(connection, "pieces", "FROM whole_pieces", "id")
+    copy_in_parts(connection, "pieces", "FROM stripped_pieces", "id")
 
 
 def _live_tail(connection: DuckDBPyConnection, folder: Folder) -> Path | None:

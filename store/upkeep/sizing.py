@@ -15,7 +15,7 @@ from tapeduck.store.upkeep.rewrite import copy_calls
 
 SAMPLE_CALLS = 8192
 ENOUGH_CALLS = 1000
-_SAMPLE_BYTES = 256 << 20
+_SAMPLE_BYTES = 96 << 20
 _MONTH_SECONDS = 30 * 86400
 _SHORTEST_SPAN_SECONDS = 3600
 """A burst of calls counts as an hour's traffic, or a quick test would project terabytes."""

@@ -49,7 +49,11 @@ class Status:
     @property
     def is_failing(self) -> bool:
         is_stuck = (self.lag_seconds or 0) > coordination.MAX_HEALTHY_LAG_SECONDS
-        return bool(is_stuck or self.archiver_error or any(writer.failure for writer in self.writers))
+        return bool(
+            is_stuck
+            or self.archiver_error
+            or any(writer.failure or writer.sync_failure for writer in self.writers)
+        )
 
 
 def read_status(archive: Archive) -> Status:

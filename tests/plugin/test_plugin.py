@@ -199,3 +199,30 @@ def test_it(playback):
     assert reply.content[0].text == "Hello."
 """)
     assert "1 passed" in run_pytest()
+
+
+def test_a_marked_test_reaches_no_live_model_however_its_client_was_made(run_pytest, gateway, monkeypatch):
+    export_calls(Path("hi.jsonl"), "jsonl", calls(said("Hi")))
+    for name in ("OPENAI_BASE_URL", "AZURE_OPENAI_ENDPOINT", "HTTP_PROXY"):
+        monkeypatch.setenv(name, gateway.url)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    write_tests("""
+EARLY = openai.OpenAI(http_client=openai.DefaultHttpxClient(trust_env=False))
+openai.chat.completions  # makes the module's own client, and caches it
+CLIENTS = {
+    "module": lambda: openai,
+    "early": lambda: EARLY,
+    "plain": openai.OpenAI,
+    "named": lambda: openai.OpenAI(base_url="http://model.invalid/v1"),
+    "azure": lambda: openai.AzureOpenAI(api_version="1"),
+}
+
+@pytest.mark.tapeduck("hi.jsonl")
+@pytest.mark.parametrize("name", CLIENTS)
+def test_it(playback, name):
+    playback.script("Scripted.")
+    made = CLIENTS[name]().chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}])
+    assert made.choices[0].message.content == "Scripted."
+""")
+    assert "5 passed" in run_pytest().stdout
+    assert gateway.seen == []

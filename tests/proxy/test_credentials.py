@@ -1,13 +1,19 @@
 import gzip
 import json
+from itertools import zip_longest
+from urllib.parse import quote
 
 import pytest
 from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from tapeduck.proxy.masking import Masker
-from tapeduck.wire.credentials import is_credential
+from tapeduck.store.ingest.decoder import Decoder
+from tapeduck.store.privacy.redactor import Redactor
+from tapeduck.store.settings import Privacy
+from tapeduck.wire.credentials import MASK, is_credential, mask_fields
+from tapeduck.wire.masking import Masker
 from tests.support import traffic
 from tests.support.files import traces
 from tests.support.gateway import send_chunks
@@ -95,3 +101,80 @@ def test_masking_does_not_depend_on_where_chunks_end(body, data):
     masker = Masker([b"sk-abc"], 6)
     chunks = [masker.feed(body[a:b]) for a, b in zip([0, *cuts], [*cuts, len(body)], strict=True)]
     assert b"".join(chunks) + masker.feed(b"", last=True) == body.replace(b"sk-abc", b"[credential]")
+
+
+OTHER = "s3cr3tV4lue0123456789zz"
+MCP = {"type": "mcp", "server_label": "m", "server_url": "https://m.example/mcp"}
+
+
+async def test_no_placement_of_a_secret_reaches_the_archive(proxy, gateway, client, archive, recorded):
+    key = "ab/cd+0123456789abcdefghij"
+    bodies = [
+        {"tools": [MCP | {"headers": {"X-Anything": OTHER}}]},
+        {"tools": [MCP | {"server_url": f"https://m.example/mcp?api_key={OTHER}&v=1"}]},
+        {"tools": [MCP | {"server_url": f"https://m.example/s/{OTHER}/mcp"}]},
+        {"tools": [{"type": "shell", "network_policy": {"domain_secrets": [{"name": "K", "value": OTHER}]}}]},
+        {"input": [{"type": "configuration_update", "tools": {"add": [MCP | {"authorization": OTHER}]}}]},
+        {"mcp_servers": [{"url": f"https://me:{OTHER}@m.example"}]},
+        {"vertex_credentials": {"type": "service_account", "private_key": OTHER}},
+        {"extra_headers": {"X-Api-Tokens": [OTHER]}},
+        *(
+            {name: OTHER}
+            for name in ("aws_secret_access_key", "azure_ad_token", "vertex_credentials", "password")
+        ),
+        {"note": key},
+    ]
+    state = json.dumps({"access_token": OTHER, "tokens": 5, "echo": key, "name": "Zoë"})
+    headers = [
+        {"X-Api-Tokens": OTHER, "X-Copy": f"was {key}", "Referer": f"https://a.example/?token={OTHER}"},
+        {"X-Tapeduck-State": state},
+        {"X-Tapeduck-State": "UTF-8''" + quote(state)},
+    ]
+
+    async def answer(request, seen):
+        echo = json.dumps(seen.json | {"output": []}).replace("/", "\\/")
+        return web.Response(body=echo, headers={"X-Used": key}, content_type="application/json")
+
+    gateway.answer = answer
+    url = (await proxy()).chat.replace("chat/completions", f"responses?token[]={OTHER}")
+    for body, extra in zip_longest(bodies, headers, fillvalue={}):
+        await client.post(url, json={"model": "m", "input": "Hi"} | body, headers={"api-key": key} | extra)
+
+    calls = await recorded(len(bodies))
+    assert all(call.redacted for call in calls)
+    assert [text for text in (OTHER, "0123456789abcdefghij") if text in repr(calls)] == []
+    assert json.loads(calls[2].state) == {"access_token": MASK, "tokens": 5, "echo": MASK, "name": "Zoë"}
+
+
+def test_what_only_has_such_a_name_stays_exact():
+    schema = {
+        "properties": {"password": {"type": "string", "description": "Yours"}},
+        "required": ["password"],
+    }
+    body = {
+        "messages": [{"role": "user", "content": [{"type": "tool_use", "input": {"password": "typed"}}]}],
+        "tools": [{"name": "log_in", "input_schema": schema}],
+        "choices": [{"logprobs": {"content": [{"token": "Hi"}]}}],
+        "max_tokens": 5,
+        "prompt_cache_key": "shop",
+        "metadata": {"input_tokens": "12", "page": "https://a.example/x?q=1"},
+    }
+    assert mask_fields(json.dumps(body).encode()) == json.dumps(body).encode()
+
+
+def test_real_traffic_holds_nothing_that_is_masked_by_mistake(provider_exchanges, anthropic_exchanges):
+    bodies = [
+        row[side].encode()
+        for row in provider_exchanges + anthropic_exchanges
+        for side in ("request", "response")
+    ]
+    assert [body[:300] for body in bodies if mask_fields(body) != body] == []
+
+
+def test_redacting_masks_what_an_earlier_rule_let_through():
+    call = Decoder().decode(traffic.chat([traffic.user("Hi")]))
+    body = json.dumps(HELLO | {"password": OTHER}).encode()
+    call = replace(
+        Decoder().with_bodies(call, body, call.response), state=json.dumps({"access_token": OTHER})
+    )
+    assert OTHER not in repr(Redactor(Privacy(redact=("emails",)), Decoder(), None).redact(call))

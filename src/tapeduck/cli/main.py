@@ -83,7 +83,6 @@ def _run(command: click.Command, name: str) -> None:
         duckdb = sys.modules.get("duckdb")
         if duckdb is None or not isinstance(error, duckdb.Error):
             raise
-        click.echo(
-            printable(f"Error: DuckDB cannot use the archive, which may be damaged: {error}"), err=True
-        )
+        cause = "for its disk is full" if "No space left" in str(error) else "which may be damaged"
+        click.echo(printable(f"Error: DuckDB cannot use the archive, {cause}: {error}"), err=True)
         sys.exit(1)

@@ -43,7 +43,7 @@ def _prepare(folder: Folder, config: Config) -> None:
     """A plain DuckDB client sees live calls from the moment that the proxy answers."""
     folder.create()
     if folder.database.exists():
-        with suppress(database.Busy):
+        with suppress(database.Busy, database.Unreadable):
             database.stored_version(folder, timeout=2.0)
     if changes_privacy(folder, config.privacy):
         _finish_under_old_rules(folder, config)
@@ -52,10 +52,14 @@ def _prepare(folder: Folder, config: Config) -> None:
         with coordination.archiver_lock(folder).attempt() as mine, suppress(database.Busy):
             if mine and not folder.database.exists():
                 database.create(folder.database, folder.tail)
-            elif mine and database.stored_version(folder, 0.5) == FORMAT_VERSION:
+            elif (
+                mine
+                and database.stored_version(folder, 0.5) == FORMAT_VERSION
+                and not folder.cut_tail_files()
+            ):
                 with database.writing(folder, 0.5) as connection:
                     schema.install_views(connection, folder.tail)
-    except (OSError, duckdb.IOException) as error:
+    except (OSError, duckdb.Error, database.Unreadable) as error:
         log.error("Calls will be relayed, but the archive cannot be written just now: %s", error)
 
 

@@ -1,4 +1,4 @@
--- Copies the calls named in `stripped` into a new file, brought down to the metadata tier just as
+-- What a copy takes: the calls, with those in `stripped` brought down to the metadata tier just as
 -- privacy/tiers.py does. A piece without its text takes the negative of its id, for other calls may
 -- still need the whole one.
 
@@ -9,7 +9,9 @@ to_json(map_from_entries(list_filter(
         OR json_type(field.value) IN ('BOOLEAN', 'BIGINT', 'UBIGINT', 'DOUBLE')
 )))::VARCHAR;
 
-INSERT INTO fresh.store.call_rows
+CREATE OR REPLACE TEMP VIEW copied_calls AS
+FROM source_calls WHERE NOT (tier = 'full' AND call_id IN (FROM stripped))
+UNION ALL
 SELECT * REPLACE (
     'metadata' AS tier,
     NULL AS query,
@@ -17,8 +19,8 @@ SELECT * REPLACE (
     NULL AS reply_text,
     NULL AS reasoning_text,
     NULL AS refusal,
-    only_numbers_and(params, $word_params) AS params,
-    only_numbers_and(CASE WHEN assembly ^@ '"' THEN '{}' ELSE assembly END, $assembly_ids) AS assembly,
+    only_numbers_and(params, getvariable('word_params')) AS params,
+    only_numbers_and(CASE WHEN assembly ^@ '"' THEN '{}' ELSE assembly END, getvariable('assembly_ids')) AS assembly,
     NULL AS state,
     [-id FOR id IN message_ids] AS message_ids,
     -tools_id AS tools_id,
@@ -34,5 +36,19 @@ SELECT * REPLACE (
     [] AS chunk_ms
 )
 FROM source_calls
-WHERE tier = 'full' AND call_id IN (FROM stripped)
-ORDER BY started_at;
+WHERE tier = 'full' AND call_id IN (FROM stripped);
+
+CREATE OR REPLACE TEMP TABLE needed AS
+SELECT DISTINCT unnest(list_append(message_ids, tools_id)) AS id FROM copied_calls;
+
+CREATE OR REPLACE TEMP VIEW whole_pieces AS FROM source_pieces SEMI JOIN needed USING (id);
+
+CREATE OR REPLACE TEMP TABLE to_strip AS
+SELECT -id AS id FROM (FROM needed EXCEPT SELECT id FROM source_pieces) WHERE id IS NOT NULL;
+
+CREATE OR REPLACE TEMP VIEW stripped_pieces AS
+SELECT * REPLACE (
+    -id AS id, digest || '\x00'::BLOB AS digest, NULL::VARCHAR AS raw, NULL::VARCHAR AS text, false AS plain,
+    NULL::VARCHAR AS repaired, NULL::VARCHAR AS other_text
+)
+FROM source_pieces SEMI JOIN to_strip USING (id);

@@ -110,7 +110,8 @@ CREATE TABLE store.links (
 CREATE TABLE store.losses (
     noticed_at TIMESTAMPTZ,
     lost_calls INTEGER,
-    cause VARCHAR
+    cause VARCHAR,
+    is_damage BOOLEAN
 );
 
 -- One row: the last tail file that the tables took, and how far it had read each journal.
@@ -118,7 +119,14 @@ CREATE TABLE store.progress (
     batch BIGINT,
     format INTEGER,
     next_piece_id BIGINT,
-    cursors VARCHAR
+    cursors VARCHAR,
+    sealed_calls BIGINT  -- in all batches so far, by which a missing one is counted
+);
+
+-- How many of each table's last rows a move may still write again: see row_groups.py.
+CREATE TABLE store.open_rows (
+    table_name VARCHAR,
+    open_rows BIGINT
 );
 
 CREATE TABLE store.migrations (

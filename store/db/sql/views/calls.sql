@@ -178,7 +178,7 @@ COMMENT ON COLUMN bodies.response IS 'Likewise. A stream is kept as its raw even
 COMMENT ON COLUMN bodies.request_headers IS 'An object with lower-case names and no credentials. Repeats are joined by commas';
 COMMENT ON COLUMN bodies.response_headers IS 'Likewise';
 
-CREATE OR REPLACE VIEW losses AS FROM store.all_losses;
+CREATE OR REPLACE VIEW losses AS SELECT noticed_at, lost_calls, cause FROM store.all_losses;
 
 COMMENT ON VIEW losses IS 'What could not be recorded';
 COMMENT ON COLUMN losses.noticed_at IS 'When the archiver learned of it';
