@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import chain
 
 from tapeduck.diagnose.checks.sql import run_sql_checks
@@ -12,7 +12,7 @@ from tapeduck.diagnose.findings import Finding, finding_row
 from tapeduck.diagnose.live import LINKABLE, REBUILT_CALLS, delete_index, open_index
 from tapeduck.diagnose.offline import by_ending, findings_by_call, review_calls
 from tapeduck.diagnose.settings import CheckSettings
-from tapeduck.diagnose.tracker import Review, Tracker, is_linked, without_links
+from tapeduck.diagnose.tracker import Move, Review, Tracker, is_linked, without_links
 from tapeduck.store.archive import Archive
 from tapeduck.store.ingest import coordination
 from tapeduck.store.journal.writer import Journal
@@ -21,8 +21,16 @@ from tapeduck.store.selection import Selection
 
 Found = dict[str, list[Finding]]
 
-_LINK_FIELDS = ("conversation_id", "inferred", "parent_call_id", "turn", "caller_call_id")
-_NEEDS_TEXT = ("state_changed", "system_prompt_dropped", "window_pressure")
+_UNPLACED = "coalesce(purpose, parent_call_id, caller_call_id) IS NULL"
+_NEEDS_TEXT = (
+    "state_changed",
+    "system_prompt_dropped",
+    "window_pressure",
+    "tool_result_broken",
+    "template_unfilled",
+    "reasoning_dropped",
+    "cache_break",
+)
 """The archiver sees these in a call before the `metadata` tier strips it, and nothing can afterwards."""
 
 # The selected calls' conversations, and the first few calls elsewhere that said one of their messages.
@@ -57,7 +65,7 @@ def check_archive(
 ) -> list[Finding]:
     """The findings in the selected calls, oldest first. The `findings` view is updated to match."""
     archive.catch_up()
-    unlinked = f"SELECT min(started_at) FROM calls WHERE {LINKABLE} AND turn IS NULL AND purpose IS NULL"
+    unlinked = f"SELECT min(started_at) FROM calls WHERE {LINKABLE} AND turn IS NULL AND {_UNPLACED}"
     if archive.folder.writable and (since := archive.query(unlinked).rows[0][0]):
         relink(archive, settings, since)
     selection = archive.resolve(selection or Selection())
@@ -113,20 +121,18 @@ def _relink(
     later: Selection,
     only_unlinked: bool,
 ) -> int:
-    count = 0
+    moves: dict[str, tuple[Move | None, Move]] = {}
 
     def reviews() -> Iterator[Review]:
-        nonlocal count
         for call in by_ending(archive.calls(later, bodies=False)):
             if only_unlinked and is_linked(call):
                 tracker.review(call)
                 yield Review(call, [f for f in stored.get(call.call_id, []) if f.kind not in settings.sql])
                 continue
             review = tracker.review(without_links(call))
-            links = {name: getattr(review.call, name) for name in _LINK_FIELDS}
-            if any(getattr(call, name) != value for name, value in links.items()):
-                journal.add_row("links", {"call_id": call.call_id, "linked_at": datetime.now(UTC), **links})
-                count += 1
+            if Move.to(review.call) != Move.to(call):
+                moves[call.call_id] = Move.to(call), Move.to(review.call)
+            moves.update({move.call_id: (moves.get(move.call_id, (None,))[0], move) for move in review.moved})
             yield review
 
     stored = stored_findings(archive, later)
@@ -135,7 +141,10 @@ def _relink(
         if finding.kind in settings.sql:
             found.setdefault(finding.call_id, []).append(finding)
     _write_findings(journal, _changes(stored, found))
-    return count
+    changed = [new.as_row() for old, new in moves.values() if old != new]
+    for row in changed:
+        journal.add_row(row.table, row.values)
+    return len(changed)
 
 
 def _review(archive: Archive, settings: CheckSettings, selection: Selection) -> Iterator[Review]:
@@ -159,7 +168,7 @@ def _with_unseen(reviews: Iterable[Review], stored: Found, settings: CheckSettin
                 if finding.kind in _NEEDS_TEXT and finding.kind not in settings.mute
             ]
             fresh = [finding for finding in review.findings if all(finding.kind != k.kind for k in kept)]
-            review = Review(review.call, fresh + kept, review.cleared)
+            review = Review(review.call, fresh + kept, review.moved)
         yield review
 
 

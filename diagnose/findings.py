@@ -17,7 +17,7 @@ KINDS = {
     "message_duplicated": "repeats a message that was said once",
     "history_reordered": "has turns out of order",
     "history_rewritten": "holds an assistant message that the model never said",
-    "cross_conversation_leak": "holds a turn from another conversation",
+    "cross_conversation_leak": "holds words from another conversation",
     "lost_update": "lacks a turn that ran at the same time as its neighbour",
     "stale_history": "was built from an older history",
     "tool_pairing": "has a tool call with no result, or a result with no call",
@@ -25,7 +25,11 @@ KINDS = {
     "user_changed": "belongs to another user than the turns before it",
     "state_changed": "lost or changed a key of the state",
     "window_pressure": "nears or passes the model's window",
-    "cache_break": "changed an early message and so lost the prompt cache",
+    "tool_result_broken": "holds a tool result that the model cannot use",
+    "tool_loop": "repeats one tool call and its result, with no progress",
+    "template_unfilled": "has a system prompt with a placeholder in it",
+    "reasoning_dropped": "lacks the reasoning of an open tool call",
+    "cache_break": "lost the prompt cache",
 }
 """Each kind, and what it says of a request."""
 

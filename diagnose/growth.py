@@ -6,10 +6,15 @@ is right again is not blamed for lacking them.
 
 from msgspec.structs import replace
 
+from tapeduck.diagnose.checks.amnesia import lapses, opening_words
+from tapeduck.diagnose.checks.caching import cached_form
 from tapeduck.diagnose.checks.context import Context
 from tapeduck.diagnose.checks.losses import is_summarised
-from tapeduck.diagnose.link.node import STRAY, Branch, Node
+from tapeduck.diagnose.checks.prompts import prompt_copies
+from tapeduck.diagnose.checks.tools import has_reasoning
+from tapeduck.diagnose.link.node import STRAY, Branch, Node, Quotable
 from tapeduck.diagnose.link.prompt import ASSISTANT, CHARS_PER_TOKEN, Keys, reply_forms
+from tapeduck.diagnose.link.quotes import lead_of
 from tapeduck.diagnose.link.references import reply_items
 from tapeduck.diagnose.link.summaries import PROMPT_SIZES
 from tapeduck.store.records import Call
@@ -19,7 +24,7 @@ from tapeduck.wire.meaning import SYSTEM, USER
 def grow(context: Context, call: Call, number: int, questions: int, faults: dict[str, int]) -> Node:
     """`call` has its links."""
     prompt, parent = context.prompt, context.link.parent
-    said, sent, places = ((), (), None) if call.purpose else _history(context)
+    said, sent, places = ((), (), None) if context.is_aside else _history(context)
     is_prefilled = bool(prompt.keys) and prompt.keys[-1][0] in ASSISTANT and bool(context.link.change.added)
     is_question = bool(prompt.keys) and prompt.keys[-1][0] == USER
     replied = max(call.output_tokens or 0, len(call.reply_text or "") // CHARS_PER_TOKEN)
@@ -29,7 +34,7 @@ def grow(context: Context, call: Call, number: int, questions: int, faults: dict
         id=number,
         parent=parent.id if parent else None,
         call_id=call.call_id,
-        turn=None if call.purpose else (call.turn or 1),
+        turn=None if context.is_aside else call.turn or ((parent.turn or 0) + 1 if parent else 1),
         questions=questions,
         started=prompt.started,
         ended=prompt.ended,
@@ -51,6 +56,8 @@ def grow(context: Context, call: Call, number: int, questions: int, faults: dict
         rival=rival.id if rival else None,
         branch=_branch(context, call, said, faults),
         items=reply_items(call),
+        quotable=Quotable.of(context.question, call.reply_fingerprints),
+        has_reasoning=bool(call.tool_calls) and has_reasoning(call),
     )
 
 
@@ -108,9 +115,20 @@ def _branch(context: Context, call: Call, said: Keys, faults: dict[str, int]) ->
         faults=faults,
         prompt_sizes=sizes,
         has_changed_lead=has_changed_lead,
+        is_side=context.is_side,
+        is_flat=bool(context.prompt.pasted),
+        lapses=lapses(context),
+        prompt_copies=prompt_copies(context),
+        cached_form=cached_form(context.prompt),
     )
 
 
 def _first_branch(context: Context, said: Keys) -> Branch:
     preamble = next((at for at in reversed(range(len(said))) if said[at][0] == USER), 0)
-    return Branch(context.prompt.started, preamble, context.setup)
+    return Branch(
+        context.prompt.started,
+        preamble,
+        context.setup,
+        lead=lead_of(context.prompt),
+        opening_words=opening_words(context),
+    )

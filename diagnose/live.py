@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tapeduck.diagnose.findings import finding_row
 from tapeduck.diagnose.link.index import Index
 from tapeduck.diagnose.offline import by_ending
@@ -49,7 +51,13 @@ class LiveLinking:
             self.close()
             self._start_over(error)
             reviews = [self._tracker.review(call) for call in calls]
-        return [review.call for review in reviews], _report(reviews)
+        moves = {move.call_id: move for review in reviews for move in review.moved}
+        linked = [review.call for review in reviews]
+        linked = [
+            replace(call, **moves.pop(call.call_id)._asdict()) if call.call_id in moves else call
+            for call in linked
+        ]
+        return linked, _report(reviews) + [move.as_row() for move in moves.values()]
 
     def sealed(self, batch: int) -> None:
         self._batch = batch
@@ -120,6 +128,6 @@ def _report(reviews: Sequence[Review]) -> list[Row]:
         call_id = review.call.call_id
         if review.findings:
             rows[call_id] = finding_row(call_id, review.findings)
-        for cleared in review.cleared:
-            rows[cleared] = finding_row(cleared, [])
+        for move in review.moved:
+            rows[move.call_id] = finding_row(move.call_id, [])
     return list(rows.values())

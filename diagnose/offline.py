@@ -39,8 +39,8 @@ def findings_by_call(reviews: Iterable[Review]) -> dict[str, list[Finding]]:
     for review in reviews:
         if review.findings:
             found[review.call.call_id] = review.findings
-        for call_id in review.cleared:
-            found.pop(call_id, None)
+        for move in review.moved:
+            found.pop(move.call_id, None)
     return found
 
 

@@ -3,9 +3,10 @@
 import logging
 import re
 import sqlite3
-from collections.abc import Iterator
+from datetime import UTC, datetime
 from functools import lru_cache
 from hashlib import blake2b
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,32 +15,40 @@ from tapeduck.diagnose.checks import find_faults, fresh_faults, has_reported
 from tapeduck.diagnose.checks.context import Context, Fault
 from tapeduck.diagnose.checks.session import state_shape
 from tapeduck.diagnose.explain.budget import window_of
+from tapeduck.diagnose.filing import remember, set_beside
 from tapeduck.diagnose.findings import Finding
 from tapeduck.diagnose.growth import grow
+from tapeduck.diagnose.link.holders import Seepage, examine
 from tapeduck.diagnose.link.index import Index, index_key
 from tapeduck.diagnose.link.index_keys import (
-    TIP_LENGTH,
-    example_index_key,
-    failure_index_key,
     message_index_key,
-    scope_of,
-    summary_index_key,
-    tip_index_key,
-    tool_call_index_key,
 )
 from tapeduck.diagnose.link.linker import Link, Linker
 from tapeduck.diagnose.link.node import Node, Setup
 from tapeduck.diagnose.link.origins import trace
-from tapeduck.diagnose.link.prompt import Prompt, is_linkable, json_object, read_prompt
+from tapeduck.diagnose.link.prompt import KEY_LENGTH, Keys, Prompt, is_linkable, json_object, read_prompt
+from tapeduck.diagnose.link.quotes import (
+    Quoting,
+    continues,
+    embellished_reply,
+    find_quotes,
+    question_in,
+    quoted_from,
+    rendered_reply,
+    unflattened,
+)
 from tapeduck.diagnose.link.references import ReplyItem, resolved
+from tapeduck.diagnose.link.serving import passed_over, placed
 from tapeduck.diagnose.settings import CheckSettings
 from tapeduck.store.ids import new_id
 from tapeduck.store.pricing import Pricing
-from tapeduck.store.records import Call
+from tapeduck.store.records import Call, Row
 from tapeduck.wire.meaning import USER
+from tapeduck.wire.passages import Passages
 
 log = logging.getLogger(__name__)
 
+_SUMMARY_REACH = 64
 _REMEMBERED_ITEMS = 20_000
 _INSTRUCTION_CHARS = 25
 _CHORE_CHARS = 300
@@ -50,18 +59,35 @@ _CHORE = re.compile(
 )
 
 
+class Move(NamedTuple):
+    """A later word on where a call belongs. The fields are those of `Call`."""
+
+    call_id: str
+    conversation_id: str | None
+    inferred: bool | None
+    parent_call_id: str | None
+    caller_call_id: str | None
+    turn: int | None = None
+
+    @classmethod
+    def to(cls, call: Call) -> "Move":
+        return cls(*(getattr(call, name) for name in cls._fields))
+
+    def as_row(self) -> Row:
+        return Row("links", {"linked_at": datetime.now(UTC), **self._asdict()})
+
+
 class Review(Struct, frozen=True, gc=False):
     call: Call
     """With its links."""
     findings: list[Finding]
-    cleared: list[str] = []
+    moved: list[Move] = []
     """Earlier calls that have turned out to be side calls, so that their findings no longer stand."""
-    moved: list[Call] = []
 
 
 class Tracker:
     def __init__(self, index: Index, settings: CheckSettings, pricing: Pricing) -> None:
-        self._index, self._settings = index, settings
+        self._index, self._settings, self._pricing = index, settings, pricing
         self._linker = Linker(index)
         self._window = lru_cache(maxsize=256)(pricing.window)
         self._items: dict[str, ReplyItem] = {}
@@ -78,23 +104,56 @@ class Tracker:
             # One strange call must not cost the others their links.
             log.exception("Call %s could not be checked, and starts a conversation", call.call_id)
             named = None if call.inferred else call.conversation_id
-            return Review(call if is_linked(call) else _with_links(call, None, named), [])
+            return Review(call if is_linked(call) else _alone(call, named), [])
 
     def _review(self, call: Call) -> Review:
-        prompt = read_prompt(resolved(call, self._item))
-        link = self._link(prompt)
-        context = self._context(prompt, link)
-        parent = link.parent
+        index, named = self._index, None if call.inferred else call.conversation_id
+        prompt = read_prompt(resolved(call, self._item), self._settings.window_for(call))
+        quoting = Quoting() if prompt.closed or prompt.is_chained else find_quotes(prompt, named, index)
+        if continues(prompt, quoting):
+            prompt = unflattened(prompt, quoting)
+        link, asked = self._link(prompt, quoting), question_in(prompt, quoting)
+        seepage, held = examine(prompt, link, asked, index)
+        if quoting.foreign and not seepage:
+            seepage = Seepage(len(call.messages) - 1, quoting.foreign.node)
+        passed = passed_over(prompt, link, index)
+        link = (
+            replace(link, siblings=[node for node in link.siblings if node not in passed]) if passed else link
+        )
+        context, parent = self._context(prompt, link, asked, seepage), link.parent
         question = (parent.questions if parent else 0) + (not prompt.keys or prompt.keys[-1][0] == USER)
-        known = _known_faults(prompt, link)
-        faults = find_faults(context)
+        faults, known = find_faults(context), _known_faults(prompt, link)
         if faults:
             faults, known = fresh_faults(faults, known, question)
         if not is_linked(call):
-            call = _with_links(call, parent, link.conversation)
-        self._remember(context, grow(context, call, self._index.next_id, question, known))
+            call = _with_links(call, link, is_side=context.is_side)
+        node = grow(context, call, index.next_id, question, known)
+        remember(
+            index,
+            context,
+            replace(node, given=self._given(context, quoting)) if context.is_side else node,
+            held,
+        )
         findings = [self._finding(f, call, parent) for f in faults if f.kind not in self._settings.mute]
-        return Review(call, findings, _side_calls(context) if link.siblings else [])
+        return Review(call, findings, [self._moved(side, call, parent) for side in passed])
+
+    def _given(self, context: Context, quoting: Quoting) -> Keys:
+        caller = context.link.caller
+        quotes = quoted_from(caller, quoting.text, self._index) if caller and quoting.text else []
+        return (*context.prompt.keys, *(key for _, node in quotes for key in node.sent[-1:] + node.reply))
+
+    def _moved(self, side: Node, turn: Call, parent: Node | None) -> Move:
+        """It served the turn that took the same question, or else the one whose history it read."""
+        assert parent
+        set_beside(self._index, side)
+        is_with_turn = side.parent is not None and side.sent[-1:] == (turn.messages[-1].hash[:KEY_LENGTH],)
+        return Move(
+            side.call_id,
+            side.branch.conversation,
+            side.branch.inferred,
+            None if side.parent is None else parent.call_id,
+            turn.call_id if is_with_turn else parent.call_id,
+        )
 
     def _beside_its_source(self, fetch: Call) -> Call:
         """A call that fetches a response belongs to the conversation of the call that asked for it."""
@@ -118,55 +177,77 @@ class Tracker:
             self._items |= {item.reference: item for node in nodes for item in node.items}
         return self._items.get(reference)
 
-    def _link(self, prompt: Prompt) -> Link:
-        call = prompt.call
+    def _link(self, prompt: Prompt, quoting: Quoting) -> Link:
+        call, index = prompt.call, self._index
         named = None if call.inferred else call.conversation_id
-        link = self._linker.link(prompt, named)
+        link = self._linker.extension(prompt, named)
+        if link is None and (
+            last := quoting.latest
+            if prompt.pasted
+            else rendered_reply(prompt, index) or embellished_reply(prompt, index)
+        ):
+            link = self._linker.under(last, prompt, last.branch.conversation)
+        link = link or self._linker.search(prompt, named)
         if not is_linked(call):
+            return placed(prompt, link, quoting, named, index)
+        home, parent_id = call.conversation_id, link.parent.call_id if link.parent else None
+        if parent_id != call.parent_call_id or link.conversation not in (home, None):
+            parent = index.find(home, call.parent_call_id) if call.parent_call_id else None
+            is_sure = bool(named) or prompt.is_chained or (parent is not None and len(parent.said) > 2)
+            link = self._linker.under(parent, prompt, home, is_sure=is_sure)
+        if call.caller_call_id is None:
             return link
-        parent_id = link.parent.call_id if link.parent else None
-        if parent_id == call.parent_call_id and link.conversation in (call.conversation_id, None):
-            return link
-        parent = self._index.find(call.conversation_id, call.parent_call_id) if call.parent_call_id else None
-        is_sure = bool(named) or prompt.is_chained or (parent is not None and len(parent.said) > 2)
-        return self._linker.under(parent, prompt, call.conversation_id, is_sure=is_sure)
+        return replace(link, caller=index.find(home, call.caller_call_id), forgotten=None, siblings=())
 
-    def _context(self, prompt: Prompt, link: Link) -> Context:
+    def _context(self, prompt: Prompt, link: Link, question: Passages, seepage: Seepage | None) -> Context:
         call, parent, setup = prompt.call, link.parent, Setup.of(prompt)
         is_cut = not (link.change.is_extension or prompt.window.limits)
         has_lost_prompt = parent is not None and not prompt.system and bool(parent.branch.setup.system)
         snapshot = json_object(call.state) if call.state and call.state[0] == "{" else None
+        is_served = bool(link.caller or call.caller_call_id)
+        is_aside = bool(call.purpose) or (is_served and parent is not None)
+        goes_on = parent is not None and parent.branch.is_side and not question
+        needs_latest = link.conversation and (prompt.assembly or (question and call.inferred is False))
+        has_shrunk = parent is not None and any(len(gap.lost) > 1 for gap in link.change.gaps)
         return Context(
             prompt=prompt,
             link=link,
             setup=setup,
-            origins={} if call.purpose else trace(prompt, link, self._index),
+            question=question,
+            is_aside=is_aside,
+            is_side=is_aside or is_served or goes_on,
+            seepage=seepage,
+            origins={} if is_aside else trace(prompt, link, self._index),
             state=None if snapshot is None else state_shape(snapshot, self._settings.immutable_state),
             window=window_of(call, self._window),
             settings=self._settings,
+            pricing=self._pricing,
             rival=_rival(prompt, link, setup) if link.siblings else None,
             overwritten=self._overwritten(parent) if parent and parent.rival else None,
-            latest=self._latest(prompt, link, setup) if prompt.assembly and link.conversation else None,
+            latest=self._latest(prompt, link, setup) if needs_latest else None,
+            side_calls=self._side_calls(link) if has_shrunk else (),
             is_routine=(is_cut or has_lost_prompt or bool(link.siblings)) and self._is_routine(prompt),
         )
+
+    def _side_calls(self, link: Link) -> list[Node]:
+        """If one has come since the parent, those that may have summarised what the request now lacks."""
+        if not any(
+            node.given and link.parent and node.id > link.parent.id
+            for node in self._index.latest(link.conversation, 3)
+        ):
+            return []
+        return [node for node in self._index.latest(link.conversation, _SUMMARY_REACH) if node.given]
 
     def _overwritten(self, parent: Node) -> Node | None:
         """Of two rival branches that both go on, only the first is blamed."""
         assert parent.rival
         rival = self._index.node(parent.rival)
-        reported = self._end_of(rival).branch.faults.keys() - parent.branch.faults.keys()
+        reported = self._index.end_of(rival).branch.faults.keys() - parent.branch.faults.keys()
         return None if any(has_reported(name, "lost_update", "error") for name in reported) else rival
 
-    def _end_of(self, node: Node) -> Node:
-        while children := self._index.children(node.branch.conversation, node, 1):
-            node = children[0]
-        return node
-
     def _latest(self, prompt: Prompt, link: Link, setup: Setup) -> Node | None:
-        if prompt.revision is None:
-            return None
         for node in self._index.latest(link.conversation, 4):
-            has_ended = node.turn and node.ended <= prompt.started
+            has_ended = node.turn and not node.branch.is_side and node.ended <= prompt.started
             if has_ended and (node.branch.setup.has_prompt_of(setup) or node.branch.is_usual(setup)):
                 return node
         return None
@@ -184,18 +265,6 @@ class Tracker:
         ends = [node for node in askers if not self._index.children(node.branch.conversation, node, 1)]
         return len({(node.branch.conversation, node.parent) for node in ends}) >= 2
 
-    def _remember(self, context: Context, node: Node) -> None:
-        index, parent = self._index, context.link.parent
-        index.put(node, parent)
-        for mark in _index_keys(context, node):
-            index.file(mark, node.id)
-        if parent and node.turn is not None:
-            for mark in _tip_index_keys(parent):
-                index.unfile(mark, parent.id)
-        if context.rival and node.turn is not None:
-            end = self._end_of(context.rival)
-            index.put(replace(end, rival=node.id), index.parent(end))
-
     def _finding(self, fault: Fault, call: Call, parent: Node | None) -> Finding:
         related, detail = fault.related or parent, fault.detail
         if parent and (old := parent.branch.code_version) and call.code_version not in (None, old):
@@ -212,28 +281,38 @@ class Tracker:
 
 
 def is_linked(call: Call) -> bool:
-    return call.turn is not None or call.parent_call_id is not None
+    return call.turn is not None or bool(call.parent_call_id or call.caller_call_id)
 
 
 def without_links(call: Call) -> Call:
     named = None if call.inferred else call.conversation_id
     return replace(
-        call, conversation_id=named, inferred=False if named else None, parent_call_id=None, turn=None
+        call,
+        conversation_id=named,
+        inferred=False if named else None,
+        parent_call_id=None,
+        turn=None,
+        caller_call_id=None,
     )
 
 
-def _with_links(call: Call, parent: Node | None, conversation: str | None) -> Call:
+def _with_links(call: Call, link: Link, *, is_side: bool) -> Call:
+    parent = link.parent
+    return replace(
+        _alone(call, link.conversation),
+        parent_call_id=parent.call_id if parent else None,
+        caller_call_id=link.caller.call_id if link.caller else None,
+        turn=None if is_side else (parent.turn or 0) + 1 if parent else 1,
+    )
+
+
+def _alone(call: Call, conversation: str | None) -> Call:
     is_named = call.conversation_id is not None and not call.inferred
     if conversation is None and not call.purpose:
         # Derived from the call's id, so that linking again gives the same.
         conversation = new_id(call.started_at.timestamp(), blake2b(call.call_id.encode()).digest())
-    return replace(
-        call,
-        conversation_id=conversation,
-        inferred=None if conversation is None else not is_named,
-        parent_call_id=parent.call_id if parent else None,
-        turn=None if call.purpose else (parent.turn or 0) + 1 if parent else 1,
-    )
+    inferred = None if conversation is None else not is_named
+    return replace(call, conversation_id=conversation, inferred=inferred, turn=None if call.purpose else 1)
 
 
 def _known_faults(prompt: Prompt, link: Link) -> dict[str, int]:
@@ -241,7 +320,7 @@ def _known_faults(prompt: Prompt, link: Link) -> dict[str, int]:
     before = link.parent or link.forgotten
     known = before.branch.faults if before else {}
     for sibling in link.siblings:
-        if sibling.branch.faults and sibling.sent[-1:] == prompt.keys[-1:]:
+        if sibling.branch.faults and (prompt.is_chained or sibling.sent[-1:] == prompt.keys[-1:]):
             known = known | sibling.branch.faults
     return known
 
@@ -256,48 +335,3 @@ def _rival(prompt: Prompt, link: Link, setup: Setup) -> Node | None:
         if overlaps and is_other and node.is_ok and link.is_same_agent(node, setup):
             return node
     return None
-
-
-def _side_calls(context: Context) -> list[str]:
-    """The last sibling, if it had no system prompt and the conversation now passes over its question."""
-    parent, last, prompt = context.link.parent, context.link.siblings[0], context.prompt
-    if (
-        parent is None
-        or prompt.call.purpose
-        or not (prompt.system and context.setup.is_like(parent.branch.setup))
-    ):
-        return []
-    is_passed_over = last.is_ok and last.sent[-1:] != prompt.keys[-1:]
-    return [last.call_id] if is_passed_over and not last.branch.setup.system else []
-
-
-def _tip_index_keys(node: Node) -> Iterator[int]:
-    branch = node.branch
-    scope = scope_of(None if branch.inferred else branch.conversation, branch.user)
-    return (tip_index_key(scope, node.sent[-TIP_LENGTH:] + form) for form in node.replies if form)
-
-
-def _index_keys(context: Context, node: Node) -> Iterator[int]:
-    prompt, call = context.prompt, context.prompt.call
-    for form in node.replies:
-        yield from map(message_index_key, form)
-    yield from (message_index_key(item.reference) for item in node.items)
-    if node.turn is None:
-        if node.branch.conversation and node.is_ok:
-            yield index_key(call.call_id)
-            yield from [summary_index_key(call.reply_text)] if call.reply_text else []
-        return
-    yield from _tip_index_keys(node)
-    if prompt.keys and prompt.keys[-1][0] == USER:
-        yield message_index_key(prompt.keys[-1])
-    if node.branch.inferred and node.reply and call.own_tool_calls and (made := call.own_tool_calls[-1].id):
-        yield tool_call_index_key(node.reply[-1], made)
-    if call.response_id and call.protocol.can_continue(prompt.options):
-        yield index_key(call.response_id)
-    if not node.is_ok:
-        scope = scope_of(None if node.branch.inferred else node.branch.conversation, call.user_id)
-        yield failure_index_key(scope, prompt.keys[: prompt.closed + 1])
-    if node.parent is None:
-        yield from (
-            example_index_key(prompt.keys[at]) for at, o in context.origins.items() if o.kind == "foreign"
-        )

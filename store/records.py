@@ -9,6 +9,7 @@ from tapeduck.wire.decoding import read_reply
 from tapeduck.wire.headers import Headers, header
 from tapeduck.wire.message import ToolCall
 from tapeduck.wire.metadata import Tier
+from tapeduck.wire.passages import Passages, reply_passages
 from tapeduck.wire.protocol import Endpoint, WireProtocol
 from tapeduck.wire.registry import protocol_of
 from tapeduck.wire.reply import Reply
@@ -130,6 +131,8 @@ class Call(Struct, frozen=True, kw_only=True):
     tool_calls: tuple[ToolCall, ...] = ()
     other_text: str | None = None
     """What else a search should find in the reply: opaque parts, and further choices."""
+    reply_passages: Passages = ()
+    """The fingerprints of the reply, where its text was not kept."""
     request: bytes | None = None
     """Exact, once any content encoding is undone. None in the `metadata` tier, like `response`."""
     response: bytes | None = None
@@ -147,6 +150,10 @@ class Call(Struct, frozen=True, kw_only=True):
     def own_tool_calls(self) -> list[ToolCall]:
         """The reply's calls to the tools that the app defines."""
         return [made for made in self.tool_calls if made.kind in ("function", "custom")]
+
+    @property
+    def reply_fingerprints(self) -> Passages:
+        return self.reply_passages or reply_passages(self.reply_text, self.own_tool_calls)
 
     def reply(self) -> Reply:
         """The response, read into the typed model. It is empty in the `metadata` tier."""

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tapeduck.wire.jsontext import NotJSON, canonical, loads, omit, parse, to_column
 from tapeduck.wire.meaning import meaning_hash
 from tapeduck.wire.message import Message, Part, Text, as_plain_text
+from tapeduck.wire.passages import Passages, passages_of
 from tapeduck.wire.protocol import WireProtocol
 
 TOOLS_ROLE = "tools"
@@ -45,6 +46,12 @@ class StoredMessage(Struct, frozen=True, kw_only=True, gc=False):
     """Valid JSON for it, where `raw` holds something that DuckDB refuses."""
     other_text: str | None = None
     """What else a search should find in it: reasoning, tool calls, hosted tools' output, opaque parts."""
+    passages: Passages = ()
+    """The fingerprints of its text, where that was not kept."""
+
+    @property
+    def fingerprints(self) -> Passages:
+        return self.passages if self.text is None else passages_of(self.text)
 
     @property
     def result_ids(self) -> tuple[str | None, ...]:
@@ -109,7 +116,16 @@ def without_text(message: StoredMessage) -> StoredMessage:
     if message.raw is None:
         return message
     digest = message.digest + b"\0"
-    return replace(message, digest=digest, raw=None, text=None, plain=False, repaired=None, other_text=None)
+    return replace(
+        message,
+        digest=digest,
+        raw=None,
+        text=None,
+        plain=False,
+        repaired=None,
+        other_text=None,
+        passages=message.fingerprints,
+    )
 
 
 def other_text(parts: Iterable[Part]) -> str | None:

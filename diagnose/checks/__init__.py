@@ -4,17 +4,33 @@ from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from tapeduck.diagnose.checks import additions, losses, session, shape, tokens
+from tapeduck.diagnose.checks import (
+    additions,
+    amnesia,
+    caching,
+    losses,
+    prompts,
+    session,
+    shape,
+    tokens,
+    tools,
+)
 from tapeduck.diagnose.checks.context import Context, Fault
 from tapeduck.diagnose.findings import SEVERITIES, Severity
 
 Check = Callable[[Context], Iterable[Fault]]
 
-OF_ANY_CALL: tuple[Check, ...] = (tokens.window_pressure,)
+OF_ANY_CALL: tuple[Check, ...] = (
+    tokens.window_pressure,
+    additions.leak_inside_a_message,
+    prompts.template_unfilled,
+)
 OF_ANY_TURN: tuple[Check, ...] = (
     *OF_ANY_CALL,
     losses.system_prompt_dropped,
-    losses.history_forgotten,
+    amnesia.history_forgotten,
+    amnesia.history_split,
+    prompts.prompt_piles_up,
     additions.system_prompt_duplicated,
     additions.foreign_chain,
     session.lost_update,
@@ -23,11 +39,16 @@ OF_ANY_TURN: tuple[Check, ...] = (
     session.state_changed,
     shape.tool_pairing,
     shape.role_sequence,
-    tokens.cache_break,
+    tools.tool_result_broken,
+    tools.tool_call_stripped,
+    tools.tool_loop,
+    tools.reasoning_dropped,
+    caching.cache_break,
 )
 OF_A_CHANGED_HISTORY: tuple[Check, ...] = (
     losses.history_lost,
     additions.message_duplicated,
+    additions.reply_in_two_forms,
     additions.cross_conversation_leak,
     additions.history_reordered,
     additions.history_rewritten,
@@ -35,9 +56,16 @@ OF_A_CHANGED_HISTORY: tuple[Check, ...] = (
     *OF_ANY_TURN,
 )
 
-_SELF_EVIDENT = ("tool_pairing", "window_pressure")
+_SELF_EVIDENT = ("tool_pairing", "window_pressure", "template_unfilled", "tool_loop", "tool_result_broken")
 """These need no other call to prove them."""
-_HARMLESS_TO_THE_ORDER = ("window_pressure", "user_changed", "state_changed", "cache_break")
+_HARMLESS_TO_THE_ORDER = (
+    "window_pressure",
+    "user_changed",
+    "state_changed",
+    "cache_break",
+    "template_unfilled",
+    "tool_loop",
+)
 _REMEMBERED = 32
 
 
@@ -45,7 +73,7 @@ def find_faults(context: Context) -> list[Fault]:
     """Every fault that the request shows, whether or not it is new."""
     change = context.link.change
     is_plain = change.is_extension and len(change.added) == 1 and not context.origins
-    checks = OF_ANY_CALL if context.prompt.call.purpose else OF_ANY_TURN if is_plain else OF_A_CHANGED_HISTORY
+    checks = OF_ANY_CALL if context.is_aside else OF_ANY_TURN if is_plain else OF_A_CHANGED_HISTORY
     faults = [fault for check in checks for fault in check(context)]
     if faults and (doubt := _doubt(context)):
         return [
@@ -97,7 +125,11 @@ def has_reported(name: str, kind: str, severity: Severity) -> bool:
 
 def _is_breach(fault: Fault, context: Context) -> bool:
     """No side call has a right to another user's words."""
-    return fault.kind == "cross_conversation_leak" and fault.severity == "error" and context.link.is_sure
+    return (
+        fault.kind == "cross_conversation_leak"
+        and fault.severity == "error"
+        and bool(context.link.is_sure or context.seepage)
+    )
 
 
 def _doubt(context: Context) -> str | None:

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from tapeduck.diagnose.checks.context import Context, Fault, describe
 from tapeduck.diagnose.checks.losses import is_summarised
+from tapeduck.diagnose.checks.tools import tool_call_stripped
 from tapeduck.diagnose.findings import SEVERITIES, Severity
 from tapeduck.diagnose.link.align import Gap
 from tapeduck.diagnose.link.node import STRAY, Node
@@ -72,6 +73,34 @@ def cross_conversation_leak(context: Context) -> Iterator[Fault]:
     ]
     if leaks:
         yield min(leaks, key=lambda fault: SEVERITIES.index(fault.severity))
+
+
+def leak_inside_a_message(context: Context) -> Iterator[Fault]:
+    if seepage := context.seepage:
+        detail = (
+            f"The message at position {seepage.position} holds words from another user's conversation. "
+            "Likely cause: a memory, a store or a cache whose key lacks the user."
+        )
+        subject = (seepage.source.branch.conversation or "")[-12:]
+        yield Fault("cross_conversation_leak", "error", detail, seepage.source, subject)
+
+
+def reply_in_two_forms(context: Context) -> Iterator[Fault]:
+    prompt, parent, change = context.prompt, context.link.parent, context.link.change
+    if parent is None or not change.is_echoed or not parent.quotable.length or prompt.pasted:
+        return
+    for at in (at for gap in change.gaps[-2:] for at in gap.new if prompt.keys[at][0] == REPLY):
+        is_beside = not set(parent.reply).isdisjoint(prompt.keys[max(0, at - 1) : at + 2 : 2])
+        if (
+            is_beside
+            and at not in context.origins
+            and parent.quotable.places_in(prompt.messages[at].fingerprints)
+        ):
+            detail = (
+                f"The last reply stands twice, in two forms, at position {prompt.position(at)}. "
+                "Likely cause: both the raw reply and a processed copy are stored."
+            )
+            yield Fault("message_duplicated", "error", detail, subject="forms")
 
 
 def foreign_chain(context: Context) -> Iterator[Fault]:
@@ -187,12 +216,14 @@ def _misplaced_reply(context: Context) -> int | None:
             and at > 0
         ):
             asked, before = source.sent[-1], keys[at - 1]
-            if before != asked and before not in source.reply and asked in keys:
+            if before != asked and before not in source.reply and asked in keys and keys[at] in source.reply:
                 return at
     return None
 
 
 def history_rewritten(context: Context) -> Iterator[Fault]:
+    if any(reply_in_two_forms(context)) or any(tool_call_stripped(context)):
+        return
     parent, change = context.link.parent, context.link.change
     if parent is None or (change.is_extension and len(change.added) == 1):
         return
@@ -215,7 +246,15 @@ def _rewrite(context: Context, parent: Node, gap: Gap, at: int) -> Fault | None:
     keys, is_end = prompt.keys, gap is change.gaps[-1]
     replaced = [place for place in gap.lost if change.said[place][0] in ASSISTANT]
     is_one_for_one = len(gap.lost) == len(replaced) == 1
-    if (is_summarised(context, gap) or gap.lead == 0) and not (is_one_for_one and gap.at > 0):
+    is_embellished = (
+        is_end
+        and gap.lead > 0
+        and not change.is_echoed
+        and bool(parent.quotable.places_in(prompt.messages[at].fingerprints))
+    )
+    if (is_summarised(context, gap) or gap.lead == 0) and not (
+        is_embellished or (is_one_for_one and gap.at > 0)
+    ):
         return None  # a summary, examples or a greeting
     if is_end and at == gap.at and (parent.is_vague or not parent.reply):
         return None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from tapeduck.diagnose.checks.context import Context, Fault, describe
 from tapeduck.diagnose.checks.shape import pairing_errors
+from tapeduck.diagnose.checks.tools import tool_call_stripped
 from tapeduck.diagnose.findings import Severity
 from tapeduck.diagnose.link.align import Gap, is_loose
 from tapeduck.diagnose.link.node import Node
@@ -56,24 +57,30 @@ def lacks_steady_prompt(context: Context) -> bool:
     return has_no_other and context.setup.has_options_of(old)
 
 
-def history_forgotten(context: Context) -> Iterator[Fault]:
-    if last := context.link.forgotten:
-        detail = (
-            "None of the conversation's earlier messages was sent. Either the history was not loaded, "
-            "or the user edited the first message."
-        )
-        yield Fault("history_clipped", "info", detail, last)
-
-
 def history_lost(context: Context) -> Iterator[Fault]:
     parent = context.link.parent
     for gap in context.link.change.gaps:
-        if parent is None or not (lost := _unreplaced(context, gap)) or is_summarised(context, gap):
+        if parent is None or not (lost := _unreplaced(context, gap)):
             continue
-        if gap.lead == 0 and (gap.at == 0 or lost[-1] >= parent.branch.preamble):
+        if is_summarised(context, gap):
+            yield from _unsummarised(context, gap)
+        elif gap.lead == 0 and (gap.at == 0 or lost[-1] >= parent.branch.preamble):
             yield from _clipped(context, parent, lost)
         elif gap.lead > _PINNED or not _has_limit(context) or _breach(context, parent, lost):
             yield from _dropped(context, parent, gap, lost)
+
+
+def _unsummarised(context: Context, gap: Gap) -> Iterator[Fault]:
+    """A quoted question may be beyond recognition, so it takes a reply that no side call was sent."""
+    given = {key for node in context.side_calls for key in node.given}
+    lost = [context.link.change.said[place] for place in gap.lost]
+    unseen = [key for key in lost if key not in given and key[0] in (USER, REPLY)]
+    if not given.isdisjoint(lost) and any(key[0] == REPLY for key in unseen):
+        detail = (
+            f"A summary replaced older turns, but no summary call was sent {describe(unseen)} of them. "
+            "Likely cause: the turns that the last summary left in place are neither summarised nor kept."
+        )
+        yield Fault("message_dropped", "error", detail, context.side_calls[0], unseen[0])
 
 
 def is_summarised(context: Context, gap: Gap) -> bool:
@@ -81,6 +88,9 @@ def is_summarised(context: Context, gap: Gap) -> bool:
     parent, prompt = context.link.parent, context.prompt
     if parent is None or not gap.lost:
         return False
+    if prompt.pasted:
+        text = tuple(passage for message in prompt.call.messages for passage in message.fingerprints)
+        return prompt.window.summarises or any(node.quotable.places_in(text) for node in context.side_calls)
     stand_ins = [at for at in gap.new if at < len(prompt.keys) - 1 and prompt.keys[at][0] in (USER, REPLY)]
     stand_ins = [at for at in stand_ins if at not in context.origins or context.origins[at].kind != "copy"]
     if stand_ins and len(gap.lost) > (1 if gap.lead == 0 else len(gap.new)):
@@ -135,7 +145,9 @@ def _clipped(context: Context, parent: Node, lost: list[int]) -> Iterator[Fault]
     severity: Severity = "error"
     if not window.limits:
         why = "the declared strategy is full" if window.strategy else "no window is declared"
-        advice = "" if window.strategy else " If that is meant, declare it in X-Tapeduck-Window."
+        advice = (
+            "" if window.strategy else " If that is meant, declare it in X-Tapeduck-Window, or under [check]."
+        )
         detail = f"{what}, and {why}. {_CLIP_CAUSE}{advice}"
         severity = "info" if parent.branch.is_summarised else severity
     elif breach:
@@ -175,7 +187,7 @@ def _may_be_pinned(context: Context, parent: Node, gap: Gap, lost: list[int]) ->
 
 def _has_limit(context: Context) -> bool:
     window = context.prompt.window
-    return window.limits and bool(window.max_messages or window.max_tokens)
+    return window.limits and bool(window.max_messages or window.max_turns or window.max_tokens)
 
 
 def _breach(context: Context, parent: Node, lost: list[int]) -> str | None:
@@ -185,11 +197,16 @@ def _breach(context: Context, parent: Node, lost: list[int]) -> str | None:
     if most := window.max_messages:
         # Windows cut at the start of a turn, and some cut deep once so as not to cut on every turn.
         turn_start = next((p for p in range(lost[-1], -1, -1) if change.said[p][0] == USER), 0)
-        sent = len(prompt.call.messages)
+        sent = len(prompt.call.messages) + prompt.pasted
         cuts_deep = window.strategy != "sliding" and sent + len(lost) > most and 2 * (sent + 1) >= most
         if sent + lost[-1] + 1 - turn_start >= most or cuts_deep:
             return None
         reasons.append(f"the window allows {most:,} messages and {sent:,} were sent")
+    if most := window.max_turns:
+        sent = sum(key[0] == USER for key in prompt.keys)
+        if sent >= most or (window.strategy != "sliding" and 2 * (sent + 1) >= most > 2):
+            return None
+        reasons.append(f"the window allows {most:,} turns and {sent:,} were sent")
     if window.max_tokens:
         budget = window.max_tokens - (window.reserve_tokens or 0)
         needed = parent.tokens + sum(prompt.messages[at].chars for at in change.added) // CHARS_PER_TOKEN
@@ -218,7 +235,7 @@ def _dropped(context: Context, parent: Node, gap: Gap, lost: list[int]) -> Itera
     prompt, said = context.prompt, context.link.change.said
     keys = [said[place] for place in lost]
     is_tools = all(_is_tool_use(said, place) for place in lost)
-    if is_tools and any(pairing_errors(context)):
+    if is_tools and (any(pairing_errors(context)) or any(tool_call_stripped(context))):
         return
     what = f"The history lost {describe(keys)} before position {prompt.position(gap.at)}"
     if is_tools and not any(key[0] == RESULT for key in prompt.keys[: gap.at]):

@@ -48,6 +48,12 @@ def stale_history(context: Context) -> Iterator[Fault]:
                 detail = f"The history lacks the finished turn {node.turn}, and branching is false. {cause}"
                 yield Fault("stale_history", "error", detail, node, node.call_id[-12:])
                 return
+    elif context.link.parent and prompt.is_chained and _questions_passed_over(context) >= _FROZEN_TURNS:
+        detail = (
+            "This is at least the third question on the same previous response, so the model sees none "
+            "of the turns since. Likely cause: previous_response_id is stored once, and never updated."
+        )
+        yield Fault("stale_history", "error", detail, siblings[0])
     elif context.link.parent and _questions_passed_over(context) == _FROZEN_TURNS:
         detail = (
             "This is the third question on the same history, which has stopped growing. Either the user "

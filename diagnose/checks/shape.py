@@ -36,6 +36,8 @@ def pairing_errors(context: Context) -> Iterator[tuple[int, bool]]:
     """The index of each unpaired message, and whether it is a result. Ids may be reused, so order counts."""
     prompt = context.prompt
     is_itemised = prompt.call.protocol.has_itemised_replies
+    if prompt.pasted:
+        return
     if prompt.is_chained or prompt.has_references:
         yield from _unanswered_in_chain(context)
         return

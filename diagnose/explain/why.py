@@ -1,5 +1,6 @@
 """Following one fact through a conversation, to say why the model did not use it. Pure."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -10,6 +11,7 @@ from tapeduck.diagnose.link.prompt import json_object, read_window
 from tapeduck.store.ids import short_id
 from tapeduck.store.records import Call
 from tapeduck.wire.jsontext import as_text
+from tapeduck.wire.passages import unescaped
 
 Verdict = Literal["never_sent", "dropped", "lost_in_summary", "present", "unknown"]
 Cause = Literal["window", "code_change", "bug", "branch", "unknown"]
@@ -48,13 +50,21 @@ def trace_fact(tree: Tree, text: str, end: int | None = None, others: Sequence[C
     """Follows the path to the turn `end`, or to the latest. `others` may have written its summaries."""
     path = tree.path(tree.latest() if end is None else end)
     turns = [tree.turns[at] for at in path]
-    wanted = _plain(text)
-    offsets = {
-        n: at for n, line in enumerate(tree.lines) if (at := _plain(line.text or "").find(wanted)) >= 0
-    }
+    wanted = fact_pattern(text)
+    found = (wanted.search(_plain(line.text or "")) for line in tree.lines)
+    offsets = {number: match.start() for number, match in enumerate(found) if match}
     steps = [_step(tree, turn, offsets) for turn in turns]
     held = [at for at, step in enumerate(steps) if step.roles or (step.in_reply and at < len(steps) - 1)]
-    if steps[-1].roles:
+    losses = [
+        _lost(tree, turns[: at + 2], offsets, others)
+        for at in held
+        if at + 1 < len(steps) and _is_lost(turns[at + 1], offsets) and turns[at + 1].call.tier == "full"
+    ]
+    if losses:
+        said = " Then, after it was said again: ".join(loss.conclusion for loss in losses)
+        again = f" It was said again, and is present at {_name(turns[-1])}." * bool(steps[-1].roles)
+        trace = replace(losses[0], conclusion=said + again)
+    elif steps[-1].roles:
         trace = _present(turns, steps[-1])
     elif any(turn.call.tier == "metadata" for turn in turns[held[-1] if held else 0 :]):
         trace = _at(
@@ -69,8 +79,28 @@ def trace_fact(tree: Tree, text: str, end: int | None = None, others: Sequence[C
     return replace(trace, steps=steps)
 
 
+def fact_pattern(text: str) -> re.Pattern[str]:
+    """Whole words and numbers only, in a `_plain` text: J-123 is not in J-1234."""
+    wanted = _plain(text)
+    start, end = (bool(re.match(r"(?a:\w)", edge)) for edge in (wanted[:1], wanted[-1:]))
+    return re.compile(r"(?<![a-z0-9])" * start + re.escape(wanted) + r"(?![a-z0-9])" * end)
+
+
+def holds(text: str | None, pattern: re.Pattern[str]) -> bool:
+    return pattern.search(_plain(text or "")) is not None
+
+
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().split())
+    return " ".join(unescaped(text).casefold().split())
+
+
+def _is_lost(turn: Turn, offsets: dict[int, int]) -> bool:
+    """Whether all the earlier copies are gone, even if the new question brings the fact back."""
+    holding = [number for number in turn.sent if number in offsets]
+    is_new_question = len(turn.sent) > 1 and holding == [turn.sent[-1]] and turn.sent[-1] in turn.added
+    return not holding or (
+        is_new_question and any(number in offsets for number in turn.lost) and len(turn.lost) > 1
+    )
 
 
 def _step(tree: Tree, turn: Turn, offsets: dict[int, int]) -> Step:

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from tapeduck.diagnose.link import postings
-from tapeduck.diagnose.link.node import STRAY, Branch, Node
+from tapeduck.diagnose.link.node import STRAY, Branch, Node, Quotable
 from tapeduck.diagnose.link.prompt import KEY_LENGTH, Keys
 from tapeduck.diagnose.link.references import ReplyItem
 
@@ -55,6 +55,9 @@ class _Stored(Struct, array_like=True, gc=False):
     rival: int | None
     branch: Branch | None
     items: tuple[ReplyItem, ...]
+    quotable: Quotable
+    given: bytes
+    has_reasoning: bool
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -154,7 +157,20 @@ class Index:
         """The latest turns that continue `parent`, or that open the conversation."""
         number = parent.id if parent else None
         found = map(self.node, self.filed_under(number or ~home_index_key(conversation), limit))
-        return [node for node in found if node.parent == number and node.branch.conversation == conversation]
+        return [
+            node
+            for node in found
+            if node.turn and node.parent == number and node.branch.conversation == conversation
+        ]
+
+    def end_of(self, node: Node) -> Node:
+        """The latest turn on the way down from it."""
+        while children := self.children(node.branch.conversation, node, 1):
+            node = children[0]
+        return node
+
+    def has_child(self, node: Node) -> bool:
+        return bool(self.children(node.branch.conversation, node, 1))
 
     def find(self, conversation: str | None, call_id: str) -> Node | None:
         for limit in (8, self.next_id):
@@ -211,6 +227,9 @@ def _pack(node: Node, parent: Node | None) -> _Stored:
         node.rival,
         None if parent and parent.branch == node.branch else node.branch,
         node.items,
+        node.quotable,
+        bytes.fromhex("".join(node.given)),
+        node.has_reasoning,
     )
 
 
@@ -245,6 +264,9 @@ def _unpack(number: int, parent_number: int | None, stored: _Stored, parent: Nod
         rival=stored.rival,
         branch=branch,
         items=stored.items,
+        quotable=stored.quotable,
+        given=_keys(stored.given),
+        has_reasoning=stored.has_reasoning,
     )
 
 

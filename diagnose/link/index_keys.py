@@ -53,3 +53,17 @@ def summary_index_keys(prompt: Prompt) -> Iterator[int]:
     for message in prompt.call.messages[:-1][:_SUMMARY_MESSAGES]:
         if message.text:
             yield summary_index_key(message.text)
+
+
+def asked_index_key(passage: int) -> int:
+    """Of a call whose question held this passage."""
+    return passage << 2
+
+
+def replied_index_key(passage: int) -> int:
+    return passage << 2 | 1
+
+
+def held_index_key(passage: int) -> int:
+    """Of the first call that the app gave this passage: in a prompt, a document or a tool's result."""
+    return passage << 2 | 2

@@ -45,6 +45,8 @@ class Link(Struct, frozen=True, kw_only=True, gc=False):
     """The conversation's last turn, where the request shares nothing with it."""
     borrowed: Node | None = None
     """The previous response, where that is in another conversation."""
+    caller: Node | None = None
+    """The turn that it serves, if it is a side call or opens a sub-agent."""
 
     def is_same_agent(self, sibling: Node, setup: Setup) -> bool:
         """Whether a sibling and the request come from one job, so that neither is the other's side call."""
@@ -58,20 +60,18 @@ class Linker:
     def __init__(self, index: Index) -> None:
         self._index = index
 
-    def link(self, prompt: Prompt, named: str | None) -> Link:
-        """`named` is the conversation that the call itself names."""
+    def extension(self, prompt: Prompt, named: str | None) -> Link | None:
+        """The usual cases, which take one look-up. `named` is the conversation that the call itself names."""
         if prompt.is_chained:
             return self._follow_chain(prompt, named)
         scope = scope_of(named, prompt.call.user_id)
         # A call that failed has used up its parent, but a stranger who opened alike may still be waiting.
         is_common = not named and prompt.closed <= TIP_LENGTH
         first, second = (self._retry, self._extension) if is_common else (self._extension, self._retry)
-        return (
-            first(prompt, named, scope)
-            or second(prompt, named, scope)
-            or self._search(prompt, named)
-            or self._afresh(prompt, named)
-        )
+        return first(prompt, named, scope) or second(prompt, named, scope)
+
+    def search(self, prompt: Prompt, named: str | None) -> Link:
+        return self._search(prompt, named) or self._afresh(prompt, named)
 
     def under(self, parent: Node | None, prompt: Prompt, home: str | None, *, is_sure: bool = True) -> Link:
         """The link to a given parent in the conversation `home`."""
@@ -108,7 +108,7 @@ class Linker:
             for node in map(
                 self._index.node, self._index.filed_under(message_index_key(prompt.keys[-1]), _CANDIDATES)
             ):
-                if _is_twin(node, prompt) and _is_recent(node, prompt) and not self._has_child(node):
+                if _is_twin(node, prompt) and _is_recent(node, prompt) and not self._index.has_child(node):
                     return self._beside(node, prompt)
         return None
 
@@ -137,8 +137,8 @@ class Linker:
         found = self._index.filed_under(
             tool_call_index_key(prompt.keys[prompt.closed - 1], made[-1]), _CANDIDATES
         )
-        own = [n for n in map(self._index.node, found) if _may_be_same(n.branch.user, prompt.call.user_id)]
-        return [node for node in own if not self._has_child(node)]
+        own = [n for n in map(self._index.node, found) if may_be_same(n.branch.user, prompt.call.user_id)]
+        return [node for node in own if not self._index.has_child(node)]
 
     def _search(self, prompt: Prompt, named: str | None) -> Link | None:
         homes, candidates = self._candidates(prompt, named)
@@ -149,11 +149,11 @@ class Linker:
                     return self._beside(twin, prompt)
             if fit := _best_fit(nodes, prompt):
                 node, change = fit
-                if named and not change.is_echoed and self._has_child(node):
+                if named and not change.is_echoed and self._index.has_child(node):
                     # Only the start is left, as under a window that pins it.
                     node = max(nodes, key=lambda other: (other.is_ok, other.id))
-                weight = SURE if named else weigh(node, change, prompt, homes, self._has_child(node))
-                is_own = _may_be_same(node.branch.user, prompt.call.user_id)
+                weight = SURE if named else weigh(node, change, prompt, homes, self._index.has_child(node))
+                is_own = may_be_same(node.branch.user, prompt.call.user_id)
                 rank = (is_own, weight, node.id)
                 if weight >= (ENOUGH if is_own else SURE) and (best is None or rank > best[0]):
                     best = rank, node
@@ -202,7 +202,11 @@ class Linker:
         has_summary = prompt.window.summarises or "summary_call_id" in prompt.assembly
         for last in self._index.latest(named, _CANDIDATES):
             old = last.branch.setup
-            is_same_agent = setup.has_options_of(old) and (setup.has_prompt_of(old) or has_summary)
+            is_same_agent = (
+                not last.branch.is_side
+                and setup.has_options_of(old)
+                and (setup.has_prompt_of(old) or has_summary)
+            )
             if not (last.turn and last.is_ok and is_same_agent and last.ended <= prompt.started):
                 continue
             if not (_is_bare(prompt, setup, last) and prompt.window.branching):
@@ -215,20 +219,25 @@ class Linker:
         for mark in summary_index_keys(prompt):
             for summary in map(self._index.node, self._index.filed_under(mark, 1)):
                 latest = self._index.latest(summary.branch.conversation, _CANDIDATES)
-                last = next((node for node in latest if node.turn and node.is_ok), None)
+                last = next(
+                    (node for node in latest if node.turn and node.is_ok and not node.branch.is_side), None
+                )
                 # Once a turn has followed the summary, another request with it is a recollection.
-                if last and last.id < summary.id and _may_be_same(last.branch.user, prompt.call.user_id):
+                is_own = last and may_be_same(last.branch.user, prompt.call.user_id)
+                if (
+                    last
+                    and last.id < summary.id
+                    and is_own
+                    and last.branch.setup.has_options_of(Setup.of(prompt))
+                ):
                     return last
         return None
 
     def _beside(self, sibling: Node, prompt: Prompt) -> Link:
         return self.under(self._index.parent(sibling), prompt, sibling.branch.conversation)
 
-    def _has_child(self, node: Node) -> bool:
-        return bool(self._index.children(node.branch.conversation, node, 1))
 
-
-def _may_be_same(user: str | None, other: str | None) -> bool:
+def may_be_same(user: str | None, other: str | None) -> bool:
     return user is None or other is None or user == other
 
 
@@ -245,7 +254,7 @@ def _is_bare(prompt: Prompt, setup: Setup, last: Node) -> bool:
 
 def _is_twin(node: Node, prompt: Prompt) -> bool:
     is_turn = node.turn is not None
-    return is_turn and node.sent == prompt.keys and _may_be_same(node.branch.user, prompt.call.user_id)
+    return is_turn and node.sent == prompt.keys and may_be_same(node.branch.user, prompt.call.user_id)
 
 
 def _tip_rank(fit: tuple[Node, Change], prompt: Prompt) -> tuple[bool, ...]:

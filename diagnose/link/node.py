@@ -1,12 +1,15 @@
 """What is remembered of a call, so that later ones can be linked to it and checked against it."""
 
+from array import array
 from collections.abc import Sequence
+from zlib import crc32
 
 from msgspec import Struct
 
 from tapeduck.diagnose.link.prompt import KEY_LENGTH, Keys, Prompt
 from tapeduck.diagnose.link.references import ReplyItem
 from tapeduck.diagnose.link.summaries import is_varying
+from tapeduck.wire.passages import TELLING, Passages
 
 STRAY = -1
 """The place of a message that was sent, but is no part of what was said on its branch."""
@@ -53,6 +56,35 @@ class Setup(Struct, frozen=True, array_like=True, gc=False):
         return self.has_prompt_of(other) and self.has_options_of(other)
 
 
+class Quotable(Struct, frozen=True, array_like=True, gc=False):
+    """What it takes to find a call's question and reply among the passages of a later text."""
+
+    asked: Passages = ()
+    """A few telling passages of the question."""
+    start: int = 0
+    length: int = 0
+    digest: int = 0
+    """The reply's first passage, how many it has, and a hash of them all."""
+
+    @classmethod
+    def of(cls, asked: Passages, replied: Passages) -> "Quotable":
+        telling = tuple([passage for passage in asked if passage & TELLING])
+        ends = telling if len(telling) <= 3 else (telling[0], *telling[-2:])
+        return cls(ends, replied[0], len(replied), _digest(replied)) if replied else cls(ends)
+
+    def places_in(self, text: Passages) -> list[int]:
+        """Where the whole reply stands."""
+        places, at = [], -1
+        for _ in range(text.count(self.start) if self.length else 0):
+            at = text.index(self.start, at + 1)
+            places += [at] * (_digest(text[at : at + self.length]) == self.digest)
+        return places
+
+
+def _digest(passages: Passages) -> int:
+    return crc32(array("q", passages))
+
+
 class Branch(Struct, frozen=True, array_like=True, gc=False):
     """What seldom changes from a call to its child."""
 
@@ -79,6 +111,20 @@ class Branch(Struct, frozen=True, array_like=True, gc=False):
     """The lengths of the last few system prompts. Empty while there has been only one."""
     has_changed_lead: bool = False
     """Whether the first system message has ever changed."""
+    is_side: bool = False
+    """Whether it serves a turn, as a summariser or a sub-agent does."""
+    is_flat: bool = False
+    """Whether its history is pasted into one message."""
+    lead: int = 0
+    """The first passage of the request, which tells one template from another."""
+    opening_words: int = 0
+    """Those of the first question, as bits."""
+    lapses: int = 0
+    """How often the conversation has been sent without its latest turn."""
+    prompt_copies: int = 0
+    """How often the most repeated passage stands in the system prompt."""
+    cached_form: tuple[str, str] = ("", "")
+    """Of the tools as they are written, and of the settings that a prompt cache depends on."""
 
     @property
     def has_varying_prompt(self) -> bool:
@@ -124,6 +170,11 @@ class Node(Struct, frozen=True, kw_only=True, gc=False):
     branch: Branch
     items: tuple[ReplyItem, ...] = ()
     """Those of the reply that a later request may refer to."""
+    quotable: Quotable = Quotable()
+    given: Keys = ()
+    """For a side call, the messages of its conversation that it was sent."""
+    has_reasoning: bool = False
+    """Whether a tool call in its reply came with reasoning."""
 
     @property
     def reply(self) -> Keys:

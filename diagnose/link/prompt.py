@@ -50,6 +50,7 @@ class Window(Struct, frozen=True, gc=False):
 
     strategy: str | None = None
     max_messages: int | None = None
+    max_turns: int | None = None
     max_tokens: int | None = None
     reserve_tokens: int | None = None
     branching: bool = True
@@ -57,7 +58,9 @@ class Window(Struct, frozen=True, gc=False):
     @property
     def limits(self) -> bool:
         """Whether the app says that it leaves old messages out."""
-        return self.strategy != "full" and bool(self.strategy or self.max_messages or self.max_tokens)
+        return self.strategy != "full" and bool(
+            self.strategy or self.max_messages or self.max_turns or self.max_tokens
+        )
 
     @property
     def summarises(self) -> bool:
@@ -82,6 +85,8 @@ class Prompt(Struct, frozen=True, kw_only=True, gc=False):
     options: Request
     """The request's parameters, without its messages and tools."""
     assembly: dict[str, Any]
+    pasted: int = 0
+    """How many of the messages stand in for turns that the last one quotes."""
 
     @property
     def is_chained(self) -> bool:
@@ -105,6 +110,7 @@ class Prompt(Struct, frozen=True, kw_only=True, gc=False):
     def position(self, index: int) -> int:
         """Where a message of the history stands in the request, as the `messages` view counts."""
         spoken = [at for at, message in enumerate(self.call.messages) if message.hash[0] > SYSTEM]
+        index = max(0, index - self.pasted)
         return spoken[index] if index < len(spoken) else len(self.call.messages)
 
 
@@ -112,7 +118,8 @@ def is_linkable(call: Call) -> bool:
     return call.protocol.is_conversation and bool(call.messages or call.previous_response_id)
 
 
-def read_prompt(call: Call) -> Prompt:
+def read_prompt(call: Call, window: str | None = None) -> Prompt:
+    """`window` is declared for a call that has none of its own."""
     messages: list[StoredMessage] = []
     system: list[str] = []
     chars = system_chars = 0
@@ -135,7 +142,7 @@ def read_prompt(call: Call) -> Prompt:
         estimate=(chars + system_chars + (call.tools.chars if call.tools else 0)) // CHARS_PER_TOKEN,
         started=started,
         ended=started + int(call.duration_ms or 0),
-        window=read_window(call.window_config),
+        window=read_window(call.window_config or window),
         options=_read_options(call.protocol, call.params),
         assembly=json_object(call.assembly),
     )
@@ -173,6 +180,7 @@ def read_window(column: str | None) -> Window:
     return Window(
         strategy=as_text(fields.get("strategy")),
         max_messages=as_count(fields.get("max_messages")),
+        max_turns=as_count(fields.get("max_turns")),
         max_tokens=as_count(fields.get("max_tokens")),
         reserve_tokens=as_count(fields.get("reserve_tokens")),
         branching=fields.get("branching") is not False,

@@ -7,12 +7,12 @@ import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, Self, get_args, get_origin
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from tapeduck.diagnose.settings import CheckSettings
+from tapeduck.diagnose.settings import CheckSettings, DeclaredWindow
 from tapeduck.proxy.network import Network, Upstream
 from tapeduck.proxy.settings import AppSettings, ProxySettings
 from tapeduck.replay.settings import ReplaySettings
@@ -40,6 +40,12 @@ class Config(StoreSettings):
     proxy: ProxySettings = Field(default_factory=ProxySettings)
     replay: ReplaySettings = Field(default_factory=ReplaySettings)
     check: CheckSettings = Field(default_factory=CheckSettings)
+
+    @model_validator(mode="after")
+    def _window_covers_earlier_calls(self) -> Self:
+        if self.app.window and (declared := DeclaredWindow(window=self.app.window)) not in self.check.windows:
+            vars(self)["check"] = self.check.model_copy(update={"windows": (*self.check.windows, declared)})
+        return self
 
 
 def load_config(path: str | os.PathLike[str] | None = None, flags: Mapping[str, Any] | None = None) -> Config:

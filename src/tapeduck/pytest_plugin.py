@@ -107,12 +107,16 @@ def _divert_clients(monkeypatch: pytest.MonkeyPatch, server: "Playback") -> None
         "OPENAI_BASE_URL": server.base_url,
         "OPENAI_API_BASE": server.base_url,
         "OPENAI_API_KEY": server.api_key,
-        "AZURE_OPENAI_ENDPOINT": root,
-        "AZURE_OPENAI_API_KEY": server.api_key,
         "ANTHROPIC_BASE_URL": root,
         "ANTHROPIC_API_KEY": server.anthropic_api_key,
     }
-    before = {os.environ.get(name, "").rstrip("/") for name in variables if not name.endswith("KEY")} - {""}
+    if os.environ.get("AZURE_OPENAI_ENDPOINT"):
+        # With both sets of variables, the module's own client must be told which to use.
+        kind = os.environ.get("OPENAI_API_TYPE") or (
+            "openai" if os.environ.get("OPENAI_API_KEY") else "azure"
+        )
+        variables |= {"AZURE_OPENAI_ENDPOINT": root, "OPENAI_API_TYPE": kind}
+    before = {os.environ.get(name, "").rstrip("/") for name in variables if root in variables[name]} - {""}
     for name in ("NO_PROXY", "no_proxy"):
         variables[name] = ",".join(filter(None, [os.environ.get(name), "127.0.0.1"]))
     for name, value in variables.items():
@@ -120,6 +124,7 @@ def _divert_clients(monkeypatch: pytest.MonkeyPatch, server: "Playback") -> None
     if openai := sys.modules.get("openai"):
         for name in ("_client", "base_url", "azure_endpoint"):  # behind `openai.chat…`
             monkeypatch.setattr(openai, name, None, raising=False)
+        monkeypatch.setattr(openai, "api_type", openai.api_type or os.environ.get("OPENAI_API_TYPE"))
     for name in ("openai._base_client", "anthropic._base_client"):
         if sdk := sys.modules.get(name):
             monkeypatch.setattr(

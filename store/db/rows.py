@@ -18,7 +18,15 @@ CALL_FIELDS = _FIELDS[: _FIELDS.index("messages")]
 
 SKELETON_COLUMNS = (
     *CALL_FIELDS,
-    *("message_ids", "tools_id", "reply_hashes", "reply_item_ids", "tool_calls", "other_text"),
+    *(
+        "message_ids",
+        "tools_id",
+        "reply_hashes",
+        "reply_item_ids",
+        "tool_calls",
+        "other_text",
+        "reply_passages",
+    ),
 )
 BODY_COLUMNS = (
     "frame",
@@ -50,6 +58,7 @@ def call_row(call: Call, message_ids: list[int], tools_id: int | None) -> tuple[
         call.reply_item_ids,
         [astuple(made) for made in call.tool_calls],
         call.other_text,
+        call.reply_passages or None,
         frame,
         frame.separator if isinstance(frame, Frame) else None,
         call.response,
@@ -61,14 +70,14 @@ def call_row(call: Call, message_ids: list[int], tools_id: int | None) -> tuple[
 
 
 def piece_row(piece_id: int, message: StoredMessage) -> tuple[Any, ...]:
-    *facts, text, plain, repaired, other_text = astuple(message)
-    return (piece_id, *facts, None if plain else text, plain, repaired, other_text)
+    *facts, text, plain, repaired, other_text, passages = astuple(message)
+    return (piece_id, *facts, None if plain else text, plain, repaired, other_text, passages or None)
 
 
 def read_piece(row: Sequence[Any]) -> StoredMessage:
     values = dict(zip(PIECE_COLUMNS[1:], row[1:], strict=True))
     values["raw"] = None if values["raw"] is None else values["raw"].encode()
-    for name in ("tool_call_ids", "also_answers"):
+    for name in ("tool_call_ids", "also_answers", "passages"):
         values[name] = tuple(values[name] or ())
     return StoredMessage(**values)
 
@@ -78,7 +87,7 @@ def read_call(row: Sequence[Any], pieces: Mapping[int, StoredMessage]) -> Call:
     values = dict(zip(CALL_COLUMNS, row, strict=False))
     messages = tuple([pieces[piece_id] for piece_id in values.pop("message_ids")])
     tools = pieces.get(values.pop("tools_id"))
-    for name in ("notes", "reply_hashes", "reply_item_ids"):
+    for name in ("notes", "reply_hashes", "reply_item_ids", "reply_passages"):
         values[name] = tuple(values[name] or ())
     values["tool_calls"] = tuple(
         ToolCall(**made | {"kind": made["kind"] or "function"}) for made in values["tool_calls"]

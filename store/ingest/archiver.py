@@ -60,8 +60,9 @@ class Archiver:
         self._new_linking, self._observer = linking, observer
         self._linking: Linking | None = None
         self._damage: list[Row] = []
-        self._progress = self._recover()
+        folder.create()
         self._home = folder.root.stat()
+        self._progress = self._recover()
         cursors = self._progress.cursors
         self._readers = {writer: JournalReader(folder, writer, cursors[writer]) for writer in cursors}
 
@@ -116,7 +117,6 @@ class Archiver:
             raise TapeduckError(f"{self.folder.root} was moved or deleted, so a new archive starts there.")
 
     def _recover(self) -> Progress:
-        self.folder.create()
         for draft in self.folder.tail.glob("*.tmp"):
             draft.unlink()
         if not self.folder.database.exists():
@@ -206,6 +206,7 @@ class Archiver:
         kept, rows = self._policy.keep(
             calls, without_erased(self.folder, rows, {call.call_id for call in calls})
         )
+        self._require_home()
         cursors = {writer: reader.cursor for writer, reader in self._readers.items()}
         try:
             self._progress = write_batch(self.folder, self._progress, kept, rows, cursors)

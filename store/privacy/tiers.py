@@ -30,6 +30,7 @@ def metadata_only(call: Call) -> Call:
         tools=call.tools and without_text(call.tools),
         tool_calls=tuple(replace(made, arguments=None, output=None) for made in call.tool_calls),
         other_text=None,
+        reply_passages=call.reply_fingerprints,
         request=None,
         response=None,
         request_headers=(),

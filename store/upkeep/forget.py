@@ -8,6 +8,7 @@ from duckdb import DuckDBPyConnection
 from tapeduck.store.archive import Archive
 from tapeduck.store.db import schema
 from tapeduck.store.ingest import coordination
+from tapeduck.store.upkeep.quotations import find_quotations
 from tapeduck.store.upkeep.rewrite import rewrite, settled
 
 WAIT_SECONDS = 15.0
@@ -67,6 +68,8 @@ def _find(connection: DuckDBPyConnection, archive: Archive, subject: Subject) ->
         [users, conversations],
     )
     connection.execute(schema.script("forget.sql"))
+    find_quotations(connection)
+    connection.execute(schema.script("leaks.sql"))
     counts: Any = connection.execute(
         "SELECT count(*), count(DISTINCT conversation_id) FROM calls SEMI JOIN dropped USING (call_id)"
     ).fetchone()

@@ -298,3 +298,18 @@ def clock_in_the_prompt(site):
 def early_message_changed(site):
     site.need(site.k > 3)
     site.splice(1, 2, [user(site.fresh(site.step.messages[1]["content"]))])
+
+
+@fault("tool_result_broken")
+def result_never_serialised(site):
+    at = len(site.step.messages) - 1
+    site.need(is_result(site.step.messages[at]))
+    site.lasts = True
+    site.splice(at, at + 1, [site.step.messages[at] | {"content": "[object Object]"}])
+
+
+@fault("template_unfilled")
+def placeholder_in_the_prompt(site):
+    site.splice(
+        0, 1, [system(site.step.messages[0]["content"] + "\n\n" + "-" * 200 + "\nYou serve {{customer}}.")]
+    )

@@ -119,7 +119,7 @@ def test_an_index_that_is_read_from_disk_agrees_with_one_in_memory(archive, agen
         linked += some
         found |= {row.values["call_id"]: [f["detail"] for f in row.values["findings"]] for row in rows}
     assert linked == [review.call for review in expected]
-    cleared = {call_id: [] for review in expected for call_id in review.cleared}
+    cleared = {move.call_id: [] for review in expected for move in review.moved}
     assert found == {r.call.call_id: [f.detail for f in r.findings] for r in expected if r.findings} | cleared
     assert len(found) > 20
 

@@ -42,10 +42,14 @@ def test_a_clip_is_judged_by_the_declared_window(chats, window, expected):
     assert chats.found() == expected
 
 
-def test_a_history_that_is_never_loaded_might_be_an_edit(chats):
+def test_a_history_that_is_never_loaded_is_an_edit_only_at_first(chats):
     chats.talk("Ann", 4, build=last(1), meta={"conversation": "a"})
     chats.talk("Bob", 4, build=last(1), meta={"conversation": "b", "window": {"branching": False}})
-    assert chats.found() == [(1, "history_clipped", "info"), (5, "history_clipped", "error")]
+    assert chats.found() == [
+        (1, "history_clipped", "info"),
+        (3, "history_clipped", "error"),
+        (5, "history_clipped", "error"),
+    ]
 
 
 def test_a_retry_that_appends_again_points_to_the_failed_try(chats, meta):

@@ -28,7 +28,10 @@ def test_planted_faults_are_named_with_no_cascade(agent_conversations, named):
         for trial in run_planted(agent_conversations, FAULTS, api, api=api, ids=named, users=named)
     ]
     right = [trial for trial in trials if trial.is_right]
-    assert {trial.kind for trial in right} == set(KINDS)
+    assert {trial.kind for trial in right} == set(KINDS) - {
+        "tool_loop",
+        "reasoning_dropped",
+    }  # no edit plants these
     assert len(right) >= 0.95 * len(trials), [trial.name for trial in trials if not trial.is_right]
 
 

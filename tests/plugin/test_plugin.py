@@ -205,8 +205,10 @@ def test_a_marked_test_reaches_no_live_model_however_its_client_was_made(run_pyt
     export_calls(Path("hi.jsonl"), "jsonl", calls(said("Hi")))
     for name in ("OPENAI_BASE_URL", "AZURE_OPENAI_ENDPOINT", "HTTP_PROXY"):
         monkeypatch.setenv(name, gateway.url)
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    for name in ("OPENAI_API_KEY", "AZURE_OPENAI_API_KEY"):
+        monkeypatch.setenv(name, KEY)
     write_tests("""
+openai.api_type = "openai"
 EARLY = openai.OpenAI(http_client=openai.DefaultHttpxClient(trust_env=False))
 openai.chat.completions  # makes the module's own client, and caches it
 CLIENTS = {

@@ -1,5 +1,5 @@
--- Given the table `named`, finds `dropped`: all of that person's calls. Then finds `leaks`: where their
--- words stand in someone else's request.
+-- Given the table `named`, finds `dropped`: all of that person's calls. Then finds what only they said,
+-- for leaks.sql.
 
 -- A call that names nobody is theirs too if it is in a conversation that only they are named in.
 CREATE OR REPLACE TEMP TABLE dropped AS
@@ -51,53 +51,20 @@ SELECT id, hash, role, text, answers IS NOT NULL AS is_result,
     hash IN (SELECT hash FROM said WHERE NOT theirs) AS is_said
 FROM store.piece_texts WHERE id IN (SELECT id FROM sent WHERE NOT theirs);
 
--- The secrets that are long enough to be recognised inside other text, also as JSON would escape them.
--- Words that a shared prompt or someone else had first, such as a suggested question, are not theirs.
-CREATE OR REPLACE TEMP TABLE quotes AS
-WITH spoken AS (
-    SELECT trim(text) AS quote, min(first_at) AS said_at FROM (
-        SELECT text, first_at FROM store.piece_texts JOIN sent USING (id)
-        WHERE theirs AND hash IN (FROM secrets)
-        UNION ALL
-        SELECT reply_text, started_at FROM store.all_call_rows
-        WHERE call_id IN (FROM dropped) AND reply_hashes[-1] IN (FROM secrets)
-    )
-    WHERE length(trim(text)) >= 20 GROUP BY ALL
-),
-known AS (
-    -- The minute allows for calls that overlap, where a leak may be recorded before its source.
-    SELECT hash, min(CASE WHEN theirs THEN first_at ELSE first_at + INTERVAL 1 MINUTE END) AS known_at
-    FROM sent JOIN store.all_pieces USING (id) WHERE hash NOT IN (FROM secrets) GROUP BY hash
-),
-common AS (
-    SELECT quote FROM texts_of_others JOIN known USING (hash)
-    JOIN spoken ON known_at <= said_at AND contains(text, quote)
-)
-SELECT DISTINCT unnest([quote, (to_json(quote)::VARCHAR)[2:-2]]) AS quote
-FROM spoken ANTI JOIN common USING (quote);
-
--- A message leaks whole, or quoted in what the app put together: a prompt, a tool's result, its state.
--- Another user may well type the same short sentence, so there it must also be set off as a quotation.
-CREATE OR REPLACE TEMP TABLE leaks AS
-WITH leaked AS (
-    SELECT id FROM texts_of_others SEMI JOIN secrets USING (hash)
-    UNION
-    SELECT id FROM texts_of_others JOIN quotes ON contains(text, quote)
-    WHERE NOT is_said OR role NOT IN ('user', 'assistant') OR is_result OR (role = 'user' AND (
-        length(quote) >= 60
-        OR regexp_matches(text[:instr(text, quote) - 1], '[\n:>"''\]*-] *$')
-    ))
-),
-sightings AS (
-    SELECT thread, first_at FROM sent SEMI JOIN leaked USING (id) WHERE NOT theirs
+-- What only they said, and when.
+CREATE OR REPLACE TEMP TABLE spoken AS
+SELECT trim(text) AS text, min(first_at) AS said_at FROM (
+    SELECT text, first_at FROM store.piece_texts JOIN sent USING (id)
+    WHERE theirs AND hash IN (FROM secrets)
     UNION ALL
-    SELECT coalesce(conversation_id, call_id), started_at
-    FROM store.all_call_rows JOIN quotes ON contains(concat(state, assembly), quote)
-    WHERE (state IS NOT NULL OR assembly IS NOT NULL) AND call_id NOT IN (FROM dropped)
+    SELECT reply_text, started_at FROM store.all_call_rows
+    WHERE call_id IN (FROM dropped) AND reply_hashes[-1] IN (FROM secrets)
 )
-SELECT thread, min(first_at) AS since FROM sightings GROUP BY thread;
+WHERE text IS NOT NULL GROUP BY ALL;
 
--- From there on the model may have repeated it, so every later call of that conversation is in doubt.
-CREATE OR REPLACE TEMP TABLE tainted AS
-SELECT call_id, thread, user_id FROM store.all_call_rows JOIN leaks ON thread = coalesce(conversation_id, call_id)
-WHERE started_at >= since AND call_id NOT IN (FROM dropped);
+-- Where their words are looked for. `id` is a piece's, and `call_id` that of a reply or a state.
+CREATE OR REPLACE TEMP VIEW searched AS
+SELECT id, NULL::VARCHAR AS call_id, false AS is_reply, text FROM texts_of_others
+UNION ALL
+SELECT NULL, call_id, unnest([true, false]), unnest([reply_text, concat(state, assembly)])
+FROM store.all_call_rows WHERE call_id NOT IN (FROM dropped);

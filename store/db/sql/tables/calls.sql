@@ -67,6 +67,7 @@ CREATE TABLE store.call_rows (
         id VARCHAR, name VARCHAR, arguments VARCHAR, kind VARCHAR, namespace VARCHAR, output VARCHAR
     )[],
     other_text VARCHAR USING COMPRESSION zstd,
+    reply_passages BIGINT[],
     frame BLOB USING COMPRESSION zstd,  -- the request, less its pieces: see wire/frame.py
     separator VARCHAR,
     response BLOB USING COMPRESSION zstd,
@@ -93,7 +94,8 @@ CREATE TABLE store.pieces (
     text VARCHAR USING COMPRESSION zstd,  -- NULL where `plain`: the view takes it from `raw`
     plain BOOLEAN,
     repaired VARCHAR USING COMPRESSION zstd,
-    other_text VARCHAR USING COMPRESSION zstd
+    other_text VARCHAR USING COMPRESSION zstd,
+    passages BIGINT[]  -- only where the text was not kept
 );
 
 -- A later word on where a call belongs. A move applies the latest to call_rows, and empties this table.

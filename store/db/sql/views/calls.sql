@@ -59,7 +59,7 @@ COMMENT ON COLUMN calls.traceparent IS 'The W3C trace header';
 COMMENT ON COLUMN calls.tier IS 'full, or metadata where no text is kept';
 COMMENT ON COLUMN calls.redacted IS 'Whether something was masked, so that the bodies are not exact';
 COMMENT ON COLUMN calls.cut IS 'Whether only part of a body was recorded';
-COMMENT ON COLUMN calls.source IS 'proxy, or import for a call made from a log';
+COMMENT ON COLUMN calls.source IS 'proxy; import for a call made from a log; or playback for one that a fork played';
 COMMENT ON COLUMN calls.notes IS 'What could not be decoded, and why';
 COMMENT ON COLUMN calls.cache_write_tokens IS 'Input tokens written to the prompt cache';
 COMMENT ON COLUMN calls.service_tier IS 'The tier that the response names, else the one that was asked for';

@@ -1,0 +1,114 @@
+"""Whether disk, memory and time follow the work, and not what is stored: python -m benchmarks.growth
+
+Each figure is taken at two sizes in one run. It exits 1 if a ratio is above its limit. Linux only.
+"""
+
+import argparse
+import base64
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tapeduck.diagnose.link.index import Index
+from tapeduck.diagnose.settings import CheckSettings
+from tapeduck.diagnose.tracker import Tracker
+from tapeduck.store.archive import Archive
+from tapeduck.store.ingest.decoder import Decoder
+from tapeduck.store.pricing import Pricing
+from tapeduck.store.upkeep.forget import Subject, forget
+from tests.support.processes import TAPEDUCK
+from tests.support.traffic import assistant, chat, record, user
+
+IMAGE_BYTES = 500_000
+
+
+def add_images(archive, count, rng):
+    def picture(n):
+        url = "data:image/png;base64," + base64.b64encode(rng.randbytes(IMAGE_BYTES * 3 // 4)).decode()
+        return chat([user([{"type": "image_url", "image_url": {"url": url}}])], meta={"user": f"u{n % 10}"})
+
+    record(archive, map(picture, range(count)))
+
+
+def written_mb():
+    return int(Path("/proc/self/io").read_text().split()[3]) / 1e6
+
+
+def small_move_mb(archive):
+    before = written_mb()
+    record(archive, [chat([user("Hi")])])
+    return written_mb() - before
+
+
+def peak_mb(archive, *command):
+    child = subprocess.Popen(
+        [*TAPEDUCK, *command, "--archive", archive.folder.root], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0, command
+    return usage.ru_maxrss / 1024
+
+
+def images(folder, count):
+    archive = Archive(folder)
+    add_images(archive, count, random.Random(1))
+    yield "MB written by a move of one small call", max(small_move_mb(archive) for _ in range(3))
+    yield "peak MB of check, which builds the index", peak_mb(archive, "check")
+    yield "peak MB of status", peak_mb(archive, "status")
+    yield "peak MB of forget", peak_mb(archive, "forget", "--user", "u1", "--yes")
+
+
+def forgetting(folder, count):
+    archive = Archive(folder)
+    texts = (
+        (f"Where is parcel {n * 7919} that I ordered?", f"Parcel {n * 7919} left the depot today.")
+        for n in range(count)
+    )
+    record(archive, (chat([user(q)], a, meta={"user": f"u{n % 10}"}) for n, (q, a) in enumerate(texts)))
+    began = time.process_time()
+    forget(archive, Subject(user="u1"), scrub_leaks=False)
+    yield "CPU ms of forget, for each 1,000 calls", (time.process_time() - began) * 1e6 / count
+
+
+def sliding(folder, turns):
+    index, decoder, history = Index(folder / "index"), Decoder(), []
+    tracker = Tracker(index, CheckSettings(), Pricing())
+    for n in range(turns):
+        meta = {"conversation": "c", "window": {"strategy": "sliding", "max_messages": 9}}
+        history = [*history[-8:], user(f"question {n}")]
+        tracker.review(decoder.decode(chat(history, f"answer {n}", meta=meta)))
+        history.append(assistant(f"answer {n}"))
+    index.commit(1)
+    index.close()
+    yield "bytes of index for each turn of one conversation", (folder / "index").stat().st_size / turns
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=int, default=600, help="the smaller number of calls with images")
+    small, is_over = parser.parse_args().images, False
+    for measure, sizes in (
+        (images, (small, 10 * small)),
+        (forgetting, (2000, 40_000)),
+        (sliding, (1000, 10_000)),
+    ):
+        figures = []
+        for size in sizes:
+            with tempfile.TemporaryDirectory() as folder:
+                figures.append(dict(measure(Path(folder), size)))
+        for name, few in figures[0].items():
+            many = figures[1][name]
+            print(
+                f"{name}: {few:,.1f} at {sizes[0]:,}, {many:,.1f} at {sizes[1]:,} ({many / few:.2f}×)",
+                flush=True,
+            )
+            is_over |= many > 32 if "written" in name else many > 1.5 * few
+    sys.exit(is_over)
+
+
+if __name__ == "__main__":
+    main()
