@@ -52,7 +52,7 @@ def address(
         clean(path),
         kept_query or None,
         target.url,
-        headers.record,
+        headers.record + router.labels,
         code_version,
         window_config,
         tier,

@@ -17,6 +17,7 @@ from tapeduck.proxy.settings import ProxySettings
 from tapeduck.store.errors import UsageError
 from tapeduck.store.settings import read_secret
 from tapeduck.wire.endpoints import route
+from tapeduck.wire.headers import Headers
 from tapeduck.wire.metadata import Tier
 from tapeduck.wire.registry import recognise
 
@@ -41,6 +42,9 @@ class Destination:
 
 
 class Router:
+    labels: Headers = ()
+    """Headers that are recorded with each request, and not sent."""
+
     def __init__(self, settings: ProxySettings, default: str | None, named: Mapping[str, Upstream]) -> None:
         if default is None and not named:
             raise UsageError("Name the gateway to forward to, as in --upstream https://api.openai.com/v1")

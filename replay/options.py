@@ -1,5 +1,6 @@
 """What a run was asked to do. It is stored with the run, so it holds no key and no user's id."""
 
+from datetime import datetime
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -18,6 +19,20 @@ class Arm(Struct, frozen=True):
 
     def label(self, recorded_model: str | None) -> str:
         return self.model or recorded_model or "unknown"
+
+
+class Following(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Which new calls a `--follow` run takes, and when it ends. All of it is fixed at the start."""
+
+    since: datetime
+    until: datetime | None = None
+    size: int | None = None
+    """In calls, from `--limit`."""
+    share: float = 1.0
+    code_version: str | None = None
+    model: str | None = None
+    private_filters: str | None = None
+    """A checksum of the filters that may name a user, if there are any."""
 
 
 class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -56,6 +71,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     sample: int | None = None
     seed: int = 0
     max_cost: float | None = None
+    follow: Following | None = None
 
     @property
     def rules(self) -> Rules:

@@ -40,7 +40,9 @@ USER_HEADERS = (
     "x-litellm-end-user-id",
     "x-openwebui-user-id",
 )
-TAG_HEADERS = ("langfuse-tags", "x-litellm-tags", "x-portkey-metadata", "x-tapeduck-tags")
+EXEC_TAGS = "x-tapeduck-exec-tags"
+"""`exec` adds it to each record, beside whatever tags the program sends."""
+TAG_HEADERS = ("langfuse-tags", "x-litellm-tags", "x-portkey-metadata", "x-tapeduck-tags", EXEC_TAGS)
 
 _PROPERTY_PREFIX = "helicone-property-"
 _ENCODED_PREFIX = "UTF-8''"  # RFC 8187, as tapeduck.headers() writes text that is not ASCII

@@ -38,7 +38,13 @@ class Live:
         self._ended: dict[str, Exchange] = {}
 
     async def record(self, request: web.BaseRequest, body: bytes) -> Call:
+        return self._decoder.decode(await self.exchange(request, body))
+
+    async def exchange(self, request: web.BaseRequest, body: bytes, *, is_edited: bool = False) -> Exchange:
+        """An edited body is plain, however the app encoded its own."""
         headers = request.headers.copy()
+        if is_edited:
+            headers.popall(hdrs.CONTENT_ENCODING, None)
         for name in (hdrs.TRANSFER_ENCODING, hdrs.CONTENT_LENGTH, hdrs.EXPECT, RECORD_HEADER):
             headers.popall(name, None)
         url = URL(self._url + request.raw_path, encoded=True)
@@ -52,9 +58,9 @@ class Live:
                 )
             with suppress(aiohttp.ClientPayloadError):
                 await answer.read()
-        return self._decoder.decode(await self._exchange(answer.headers[CALL_ID]))
+        return await self._journalled(answer.headers[CALL_ID])
 
-    async def _exchange(self, call_id: str) -> Exchange:
+    async def _journalled(self, call_id: str) -> Exchange:
         deadline = time.monotonic() + _JOURNAL_SECONDS
         while time.monotonic() < deadline:
             entries = (entry for _, entry in self._journal.read(time.time()))

@@ -69,11 +69,11 @@ class Player:
             body = await _read(request)
             arrival = _arrival(request, body, started)
             sent = self._decoder.decode(arrival)
-            answer, source, number = await self._choose(request, body, sent)
+            answer, source, number = await self._choose(request, body, arrival, sent)
             async with AsyncExitStack() as passed:
                 for gate in list(self.gates):
                     await passed.enter_async_context(gate.turn(sent, number))
-                self._listener.answered(_ended(arrival, answer, time.time() - started), source)
+                self._listener.answered(ended(arrival, answer, time.time() - started), source)
                 return await _write(request, answer, sent.call_id, pace=self._pace and self.live is None)
         except ConnectionError:
             return web.Response(status=499)  # the app left, and reads no more
@@ -83,7 +83,7 @@ class Player:
             return (error if isinstance(error, ProxyError) else failure).response()
 
     async def _choose(
-        self, request: web.BaseRequest, body: bytes, sent: Call
+        self, request: web.BaseRequest, body: bytes, arrival: Exchange, sent: Call
     ) -> tuple[PlayedResponse, str, int | None]:
         """The answer, where it came from, and its recording's number. A fault uses up no recording."""
         recording = self.recordings.find(sent)
@@ -104,14 +104,17 @@ class Player:
             recording = self._keep(call, request.headers.get(RECORD_HEADER))
             answer, source = answers.recorded(call, sent), f"the upstream, now {recording or 'not kept'}"
         else:
-            miss = self.recordings.explain(sent)
-            self._listener.missed(miss)
-            return answers.refusal(ProxyError(MISS_STATUS, miss.kind, str(miss))), "a miss", None
+            return self._refuse(sent), "a miss", None
         if fault:
             return answers.cut_short(answer, fault.events), f"{source}, cut short", None
         if recording is not None:
             recording.uses += 1
         return answer, source, recording.number if recording else None
+
+    def _refuse(self, sent: Call) -> PlayedResponse:
+        miss = self.recordings.explain(sent)
+        self._listener.missed(miss)
+        return answers.refusal(ProxyError(MISS_STATUS, miss.kind, str(miss)))
 
     def _keep(self, call: Call, asked_tier: str | None) -> Recording | None:
         if call.outcome == "unreachable" or call.status == 401:
@@ -153,7 +156,7 @@ def _arrival(request: web.BaseRequest, body: bytes, started: float) -> Exchange:
     )
 
 
-def _ended(arrival: Exchange, answer: PlayedResponse, seconds: float) -> Exchange:
+def ended(arrival: Exchange, answer: PlayedResponse, seconds: float) -> Exchange:
     return replace(
         arrival,
         status=answer.status,

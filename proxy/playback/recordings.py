@@ -1,7 +1,7 @@
 """The recordings, which of them are used, and what to say of a request that none answers."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -46,12 +46,15 @@ class Miss:
         lines = [f"{request} was never recorded. {self.remark}".strip()]
         if self.closest is not None:
             lines.append(f"The closest is {self.closest}, which differs at:")
-        for path, recorded, sent in self.differences[:_SHOWN]:
-            old, new = _excerpts(recorded, sent)
-            lines += [f"  {write_path(path) or 'the body'}", f"    recorded: {old}", f"    sent:     {new}"]
-        if len(self.differences) > _SHOWN:
-            lines.append(f"  and {len(self.differences) - _SHOWN} more")
-        return "\n".join(lines)
+        return "\n".join(lines + difference_lines(self.differences))
+
+
+def difference_lines(found: Sequence[JsonDifference]) -> list[str]:
+    lines = []
+    for path, recorded, sent in found[:_SHOWN]:
+        old, new = _excerpts(recorded, sent)
+        lines += [f"  {write_path(path) or 'the body'}", f"    recorded: {old}", f"    sent:     {new}"]
+    return [*lines, f"  and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else lines
 
 
 def why_unplayable(call: Call) -> str | None:
@@ -97,13 +100,18 @@ class Recordings:
             return Miss(
                 "already_used", sent, equal[-1], remark=f"It was recorded {times}, and sent more often."
             )
+        return self.closest(sent, self.playable)
+
+    def closest(self, sent: Call, among: Iterable[Recording]) -> Miss:
+        """The one of these recordings that is most like the request, and how they differ."""
+        meaning = self._matcher.meaning(sent)
         hashes = {message.hash for message in sent.messages}
 
         def rough_distance(recording: Recording) -> tuple[bool, int, int]:
             theirs = {message.hash for message in recording.call.messages}
             return recording.call.endpoint != sent.endpoint, len(hashes ^ theirs), recording.uses
 
-        near = heapq.nsmallest(_COMPARED, self.playable, key=rough_distance)
+        near = heapq.nsmallest(_COMPARED, among, key=rough_distance)
         if not near:
             return Miss("never_recorded", sent, None, remark="There is no recording to play.")
         found = {recording: self._compare(recording, sent, meaning) for recording in near}

@@ -168,7 +168,7 @@ def _models(found: _Figures, run: Run, paired: bool) -> Iterator[tuple[str, Mode
             is_control=is_control,
             counts={verdict: verdicts.get(verdict, 0) for verdict in VERDICTS},
             changed_rate=rate,
-            excess=interval(clusters, paired=paired, seed=run.options.seed),
+            excess=None if run.is_open else interval(clusters, paired=paired, seed=run.options.seed),
             decision=None,
             patterns=[] if is_control else [_pattern(*row[1:]) for row in found.patterns if row[0] == model],
             quality=_quality(found, run, paired, model, is_control, qualities or {})
@@ -211,7 +211,7 @@ def _quality(
     found: _Figures, run: Run, paired: bool, model: str, is_control: bool, counts: dict[str, int]
 ) -> Quality:
     def rate(counted: str) -> Interval | None:
-        conversations = {} if is_control else found.outcomes[counted][model]
+        conversations = {} if is_control or run.is_open else found.outcomes[counted][model]
         return interval(
             excess(conversations, None if counted == "worse" else [ANSWERS]),
             paired=paired,
@@ -230,6 +230,8 @@ def _decision(found: _Figures, run: Run, paired: bool, model: ModelReport) -> De
     options, errors = run.options, model.counts["error"]
     if options.gate is None or model.is_control:
         return None
+    if run.is_open:
+        return Decision("undecided", "the run has not reached a size that was fixed in advance")
     decision = gate(
         found.outcomes[options.gate_on][model.model], options.gate, paired=paired, seed=options.seed
     )

@@ -26,6 +26,11 @@ def notes(run: Run, models: dict[str, ModelReport], paired: bool, doubts: Doubts
         state = "is still at work" if run.state == "running" else "did not finish"
         resume = f" `replay --resume {short_id(run.run_id)}` continues it." * (run.state != "running")
         yield f"The run {state}, so these results are partial.{resume}"
+    if run.is_open:
+        yield (
+            "A run that follows traffic gets its interval and gate only at an end that --limit or --until "
+            "fixed in advance. Stopping at a lucky moment would mislead."
+        )
     if calls_left < run.selected_calls:
         erased = f"{run.selected_calls - calls_left:,} of the run's {run.selected_calls:,} calls"
         yield f"{erased} have since been erased, and the figures leave them out."

@@ -1,7 +1,7 @@
-"""Which calls a run replays. The list is fixed at the start, and held as Arrow: about 100 bytes a call."""
+"""Which calls a run replays. A plan is a fixed list, held as Arrow: about 100 bytes a call."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ from tapeduck.wire.registry import sql_names
 
 CLUSTER = "coalesce(conversation_id, call_id)"
 """A call with no conversation stands alone."""
+PLAYED = "playback"
+"""The `source` of a fork's calls that no model answered. They are no baseline, so no run takes them."""
 
 _COLUMNS = f"""call_id, started_at, {CLUSTER} AS cluster, coalesce(request_bytes + response_bytes, 0) AS size,
     model, upstream, source, endpoint, tier, outcome, path"""
@@ -72,11 +74,39 @@ def arm_key(model: str, is_control: bool) -> str:
 
 
 def plan_new(archive: Archive, selection: Selection, options: Options) -> Plan:
-    sql, values = archive.resolve(selection).query(_COLUMNS)
+    sql, values = _selected(archive, selection)
     if options.sample is not None:
         sql = f"FROM ({sql}) QUALIFY dense_rank() OVER (ORDER BY md5($seed || cluster)) <= $sample"
         values |= {"seed": f"{options.seed} ", "sample": options.sample}
     return _plan(archive, f"SELECT *, NULL::VARCHAR[] AS finished FROM ({sql})", values, options)
+
+
+def plan_arrivals(
+    archive: Archive, selection: Selection, options: Options, run_id: str, taken: Collection[str], most: int
+) -> Plan:
+    """The oldest calls that a following run has yet to take. `taken` adds to what the archive says."""
+    assert options.follow is not None
+    selected, values = _selected(archive, selection)
+    # By a hash of the conversation, so that its later turns are chosen alike, also after a restart.
+    sql = f"""
+        SELECT call_id FROM ({selected})
+        ANTI JOIN (FROM store.all_run_calls WHERE run_id = $run) USING (call_id)
+        WHERE md5_number_upper($seed || cluster) / pow(2, 64) <= $share
+            AND call_id NOT IN (SELECT unnest($taken::VARCHAR[]))
+        ORDER BY started_at, call_id LIMIT $most"""
+    choice = {"seed": f"{options.seed} ", "share": options.follow.share, "most": most}
+    found = archive.query(sql, values | choice | {"run": run_id, "taken": list(taken)}).rows
+    return plan_of(archive, [call_id for (call_id,) in found], options)
+
+
+def plan_of(archive: Archive, call_ids: list[str], options: Options) -> Plan:
+    if not call_ids:
+        import pyarrow as pa  # slow to import, and a report needs none
+
+        return Plan(pa.table(dict.fromkeys(Entry._fields, pa.nulls(0))), 0, [], False)
+    sql = f"""SELECT {_COLUMNS}, NULL::VARCHAR[] AS finished FROM calls
+        WHERE call_id BETWEEN $first AND $last AND call_id IN (SELECT unnest($calls))"""
+    return _plan(archive, sql, {"calls": call_ids, "first": min(call_ids), "last": max(call_ids)}, options)
 
 
 def plan_rest(archive: Archive, run_id: str, options: Options) -> Plan:
@@ -91,6 +121,11 @@ def plan_rest(archive: Archive, run_id: str, options: Options) -> Plan:
     return _plan(archive, sql, {"run": run_id}, options)
 
 
+def _selected(archive: Archive, selection: Selection) -> tuple[str, dict[str, Any]]:
+    answered = f"source != '{PLAYED}'" + (f" AND ({selection.where}\n)" if selection.where else "")
+    return archive.resolve(replace(selection, where=answered)).query(_COLUMNS)
+
+
 def _plan(archive: Archive, sql: str, values: dict[str, Any], options: Options) -> Plan:
     by_conversation = options.chain or options.window is not None
     order = "min(started_at) OVER (PARTITION BY cluster), cluster, " if by_conversation else ""
@@ -101,10 +136,10 @@ def _plan(archive: Archive, sql: str, values: dict[str, Any], options: Options) 
             f"SELECT count(DISTINCT cluster) FROM ({sql})", values
         ).fetchall()
         routes = connection.execute(_ROUTES.format(sql=sql), values).fetchall()
-    return Plan(entries, conversations, [_stand_in(*route) for route in routes], by_conversation)
+    return Plan(entries, conversations, [stand_in(*route) for route in routes], by_conversation)
 
 
-def _stand_in(model: str | None, upstream: str | None, source: str, endpoint: Any, path: str) -> Call:
+def stand_in(model: str | None, upstream: str | None, source: str, endpoint: Any, path: str) -> Call:
     return Call(
         call_id="",
         started_at=datetime.now(UTC),

@@ -31,6 +31,11 @@ class Run:
     error: str | None = None
     updated_at: datetime | None = None
 
+    @property
+    def is_open(self) -> bool:
+        """It follows traffic, and has not reached a fixed end. An interval would invite a lucky stop."""
+        return self.options.follow is not None and self.state != "done"
+
 
 def run_lock(archive: Archive, run_id: str) -> FileLock:
     """Held while a run is at work."""
@@ -80,6 +85,17 @@ class RunLog:
 
     def add_call(self, call_id: str) -> None:
         self._journal.add_row("run_calls", {"run_id": self._run.run_id, "call_id": call_id})
+
+    @property
+    def selected_calls(self) -> int:
+        return self._run.selected_calls
+
+    def add_calls(self, call_ids: list[str]) -> None:
+        """Makes a run that is at work larger."""
+        for call_id in call_ids:
+            self.add_call(call_id)
+        self._run = replace(self._run, selected_calls=self.selected_calls + len(call_ids))
+        self.set_state("running")
 
     def set_state(self, state: State, error: str | None = None) -> None:
         run = self._run

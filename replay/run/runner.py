@@ -1,15 +1,17 @@
 """Running a plan. Every result is journalled as it comes, so a run can stop anywhere and resume."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
 from tapeduck.replay.diff.rules import RULES_VERSION
+from tapeduck.replay.history import History
 from tapeduck.replay.options import Arm, Options
 from tapeduck.replay.run.budget import Budget, OverBudget, require_price
+from tapeduck.replay.run.following import Follower
 from tapeduck.replay.run.jobs import Job, job_pages
 from tapeduck.replay.run.plan import Plan
 from tapeduck.replay.run.readers import MEANING_BATCH, Readers
@@ -29,6 +31,7 @@ _BYTES_BETWEEN_MOVES = 16 << 20
 _QUEUED = 256
 
 Work = tuple[list[Job], Arm]
+Pages = AsyncIterator[list[list[Job]]]
 
 
 def new_run(options: Options, plan: Plan) -> Run:
@@ -64,8 +67,12 @@ async def execute(
     readers: Readers | None = None,
     resuming: bool = False,
     on_result: Callable[[], None] = lambda: None,
+    follower: Follower | None = None,
 ) -> Halt | None:
-    """Returns what stopped the run early, if anything did. `archive.catch_up` then shows its rows."""
+    """Returns what stopped the run early, if anything did. `archive.catch_up` then shows its rows.
+
+    With a `follower`, the run goes on from the plan to the calls that come.
+    """
     options, budget = run.options, None
     with _alone(archive, run), archive.journal("replay") as journal, closing(ResponseCache()) as responses:
         run_log = RunLog(journal, run)
@@ -81,7 +88,8 @@ async def execute(
             trials = Trials(options, sender.destinations, requester.ask, readers or Readers(options))
             workers = _Workers(archive, trials, run_log, on_result)
             with _tracked(run_log):
-                pages = job_pages(archive, sender.history, plan, options)
+                arrivals = follower.plans(run_log) if follower else None
+                pages = _pages(archive, sender.history, options, plan, arrivals)
                 await workers.work(
                     pages, options.arms, config.replay.concurrency + MEANING_BATCH * bool(options.meaning)
                 )
@@ -90,6 +98,25 @@ async def execute(
         else:
             run_log.set_state("done")
         return halt
+
+
+async def _pages(
+    archive: Archive,
+    history: History,
+    options: Options,
+    plan: Plan,
+    arrivals: AsyncIterator[Plan | None] | None = None,
+) -> Pages:
+    pages = job_pages(archive, history, plan, options)
+    while (page := await asyncio.to_thread(next, pages, None)) is not None:
+        yield page
+    if arrivals is not None:
+        async for batch in arrivals:
+            if batch is None:
+                yield []  # lets a halt be noticed while no call comes
+            else:
+                async for page in _pages(archive, history, options, batch):
+                    yield page
 
 
 @contextmanager
@@ -129,7 +156,7 @@ class _Workers:
         self._archive, self._trials, self._run_log, self._on_result = archive, trials, run_log, on_result
         self.halt: Halt | None = None
 
-    async def work(self, pages: Iterator[list[list[Job]]], arms: list[Arm], concurrency: int) -> None:
+    async def work(self, pages: Pages, arms: list[Arm], concurrency: int) -> None:
         # The sender keeps to `concurrency`. Spare workers have a request ready while others diff.
         workers = concurrency + concurrency // 4
         queue: asyncio.Queue[Work | None] = asyncio.Queue(max(_QUEUED, 2 * concurrency))
@@ -143,11 +170,9 @@ class _Workers:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _feed(
-        self, queue: asyncio.Queue[Work | None], pages: Iterator[list[list[Job]]], arms: list[Arm]
-    ) -> None:
+    async def _feed(self, queue: asyncio.Queue[Work | None], pages: Pages, arms: list[Arm]) -> None:
         moved_at, moving = 0, None
-        while self.halt is None and (page := await asyncio.to_thread(next, pages, None)) is not None:
+        while self.halt is None and (page := await anext(pages, None)) is not None:
             for unit in page:
                 for arm in arms:
                     await queue.put((unit, arm))

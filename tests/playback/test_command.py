@@ -80,6 +80,12 @@ def test_a_miss_is_recorded_when_asked_and_no_key_reaches_the_fixture(fixture, g
             ask(client, f"My key is {KEY[::-1]}")
 
 
+def test_a_server_that_answered_no_call_concludes_nothing(fixture, start):
+    server = start("playback", fixture)
+    assert server.stop() == 3
+    assert "No call came" in server.log
+
+
 def test_a_cut_while_recording_leaves_the_whole_recording_for_the_retry(gateway):
     with Playback(upstream=gateway.url) as server, sdk(server) as client:
         server.cut_next()

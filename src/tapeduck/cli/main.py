@@ -8,11 +8,12 @@ import sys
 
 import click
 
+from tapeduck.cli.options import Caller
 from tapeduck.store.errors import TapeduckError
 from tapeduck.terminal import printable
 
 COMMANDS = {
-    "Record and query": ("serve", "demo", "calls", "show", "sql", "ui"),
+    "Record and query": ("exec", "serve", "demo", "calls", "show", "sql", "ui"),
     "Replay on another model": ("replay", "runs", "report"),
     "Find history bugs": ("check", "why", "diff", "bisect"),
     "Test offline, move calls": ("export", "import", "playback", "ship"),
@@ -65,13 +66,15 @@ def _load(name: str) -> click.Command:
 
 
 def _run(command: click.Command, name: str) -> None:
-    os.umask(0o077)  # DuckDB makes its own files, and all that we write holds users' words
+    umask = os.umask(0o077)  # DuckDB makes its own files, and all that we write holds users' words
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # recorded text fits no locale
     logging.basicConfig(format="Warning: %(message)s")
     try:
-        command.main(prog_name=name, help_option_names=["-h", "--help"], max_content_width=100)
+        command.main(
+            prog_name=name, help_option_names=["-h", "--help"], max_content_width=100, obj=Caller(umask)
+        )
     except TapeduckError as error:
         click.echo(f"{'' if error.exit_status == 3 else 'Error: '}{printable(str(error))}", err=True)
         sys.exit(error.exit_status)

@@ -36,6 +36,13 @@ class Site:
         return open_archive(config or self.config())
 
 
+@dataclass(frozen=True)
+class Caller:
+    """What this process was started with, and has since changed. It is the click context's `obj`."""
+
+    umask: int
+
+
 def site_options(function: Command) -> Command:
     """Adds `--archive` and `--config`, which reach the command as `site`."""
 

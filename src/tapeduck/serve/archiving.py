@@ -1,6 +1,7 @@
 """The archiver's process."""
 
 import gc
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -11,11 +12,12 @@ from tapeduck.serve.logs import Log
 _NICENESS = 5
 
 
-def main() -> None:
+def main(level: int = logging.INFO) -> None:
     config, stop = be_child()
     os.umask(0o077)
     _yield_to_live_calls()
     log = Log(config.proxy.log)
+    logging.getLogger("tapeduck").setLevel(level)
 
     from tapeduck.store.folder import Folder
     from tapeduck.store.ingest.service import ArchiverService

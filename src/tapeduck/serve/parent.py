@@ -35,11 +35,11 @@ def serve(config: Config) -> None:
     with listen(config.proxy.host, config.proxy.port) as listener:
         refuse_loop(listener, router)
         Log(config.proxy.log)
-        _prepare(Folder.at(config.archive), config)
+        prepare_archive(Folder.at(config.archive), config)
         uvloop.run(_run(config, listener))
 
 
-def _prepare(folder: Folder, config: Config) -> None:
+def prepare_archive(folder: Folder, config: Config) -> None:
     """A plain DuckDB client sees live calls from the moment that the proxy answers."""
     folder.create()
     if folder.database.exists():

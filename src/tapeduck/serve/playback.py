@@ -14,7 +14,7 @@ from tapeduck.proxy.playback.recordings import Miss
 from tapeduck.proxy.playback.server import running_playback
 from tapeduck.proxy.routing import Router
 from tapeduck.proxy.server import listen, refuse_loop, url_of
-from tapeduck.store.errors import TapeduckError, UsageError
+from tapeduck.store.errors import Inconclusive, TapeduckError, UsageError
 from tapeduck.store.folder import open_private
 from tapeduck.store.records import Call, Exchange
 from tapeduck.store.transfer.exporter import check_target
@@ -58,6 +58,8 @@ def play(config: Config, player: Player, transcript: Transcript) -> None:
     _say(f"Calls answered: {transcript.answers:,}. Recordings not used: {unused:,}.")
     if transcript.failures:
         raise TapeduckError(f"{transcript.failures:,} of the calls could not be played; see above.")
+    if not transcript.answers:
+        raise Inconclusive("No call came, so nothing was tested. Does the app use this base URL?")
 
 
 async def _serve(config: Config, player: Player, transcript: Transcript) -> None:

@@ -36,7 +36,9 @@ def check_git_dir(config: Config) -> None:
 
 
 @asynccontextmanager
-async def running_worker(config: Config, listener: socket.socket) -> AsyncIterator[None]:
+async def running_worker(
+    config: Config, listener: socket.socket, router: Router | None = None
+) -> AsyncIterator[None]:
     _allow_many_sockets()
     gc.freeze()  # else each full collection walks every module, while all calls wait
     gc.set_threshold(10_000)
@@ -55,7 +57,7 @@ async def running_worker(config: Config, listener: socket.socket) -> AsyncIterat
             listener,
             Folder.at(config.archive),
             config.proxy,
-            router_for(config),
+            router or router_for(config),
             network=config.network,
             code_version=lambda: version,
             window_config=None if config.app.window is None else to_column(config.app.window),

@@ -47,7 +47,7 @@ def command(site: Site, selection: "Selection", fixture: str | None, on_miss: st
     """Answer an app from recordings, with no model.
 
     Plays FIXTURE, or else the calls in the archive that the filters select. A request that matches no
-    recording gets a 422 that shows the closest one, and the exit status will be 1.
+    recording gets a 422 that shows the closest one, and the exit status will be 1. It is 3 if no call came.
     """
     from tapeduck.proxy.playback.matching import Matcher
     from tapeduck.proxy.playback.player import Player
@@ -64,16 +64,18 @@ def command(site: Site, selection: "Selection", fixture: str | None, on_miss: st
     matcher = Matcher(options["ignore"], options["mask"])
     target = Path(fixture).expanduser() if fixture and on_miss == "record" else None
     transcript = Transcript(target)
-    calls = [] if target and not target.exists() else _load(site, config, selection, fixture)
+    calls = [] if target and not target.exists() else load_recordings(site, config, selection, fixture)
     player = Player(Recordings(calls, matcher, reuse=options["reuse"]), transcript, pace=options["pace"])
-    _report_unplayable(calls)
+    report_unplayable(calls)
     if not (player.recordings.playable or target):
         raise Inconclusive("There is no recording to play.")
     _arrange(player, options["order"], options["fault"])
     play(config, player, transcript)
 
 
-def _load(site: Site, config: "Config", selection: "Selection", fixture: str | None) -> list["Call"]:
+def load_recordings(
+    site: Site, config: "Config", selection: "Selection", fixture: str | None
+) -> list["Call"]:
     from tapeduck.store.selection import Selection
     from tapeduck.store.transfer.reading import read_calls
 
@@ -84,7 +86,7 @@ def _load(site: Site, config: "Config", selection: "Selection", fixture: str | N
     return read_calls(fixture)
 
 
-def _report_unplayable(calls: list["Call"]) -> None:
+def report_unplayable(calls: list["Call"]) -> None:
     from tapeduck.cli.output import note
     from tapeduck.proxy.playback.recordings import why_unplayable
 

@@ -22,6 +22,8 @@ _FREE_ON_RESUME = {
     "archive",
     "config",
 }
+_FREE_ON_FOLLOWING = {"follow", "user", "conversation", "tag", "where"}
+"""A run that follows traffic needs these filters again, since it does not store them."""
 
 
 @click.command("replay")
@@ -36,6 +38,15 @@ _FREE_ON_RESUME = {
 )
 @click.option("--dry-run", is_flag=True, help="Show calls, tokens and estimated cost, and send nothing.")
 @click.option("--resume", metavar="RUN", help="Continue a run, repeating no finished call.")
+@click.option(
+    "--follow", is_flag=True, help="Keep replaying new calls as they are archived, up to --limit of them."
+)
+@click.option(
+    "--share",
+    metavar="FRACTION",
+    type=Number(0, 1, min_open=True),
+    help="With --follow, this share of whole conversations, such as 0.1.",
+)
 @report_options
 @site_options
 def command(
@@ -45,6 +56,8 @@ def command(
     rpm: float | None,
     dry_run: bool,
     resume: str | None,
+    follow: bool,
+    share: float | None,
     form: str,
     shown: int | None,
     **flags: Any,
@@ -58,35 +71,53 @@ def command(
       replay --model gpt-5-mini --since 7d --dry-run
       replay --model gpt-5-mini --since 7d --sample 100 --gate 0.05
       replay --window sliding:8 --control
+      replay --model gpt-5-mini --follow --share 0.1 --max-cost 5
     """
     if resume:
-        _refuse_other_flags()
+        _refuse_other_flags(_FREE_ON_RESUME | _FREE_ON_FOLLOWING)
+    if share is not None and not follow:
+        raise UsageError("--share needs --follow. --sample N takes a number of past conversations.")
+    if dry_run and follow:
+        raise UsageError("--follow has no calls to estimate yet. Try --dry-run with --since 1d in its place.")
     if dry_run and form not in ("terminal", "json"):
         raise UsageError("--dry-run takes --format terminal or json.")
-    from tapeduck.cli.commands import replay_job
+    from tapeduck.cli.commands import replay_follow, replay_job
 
     config = site.config({"replay.concurrency": concurrency, "replay.rpm": rpm})
     archive = site.open(config)
     if resume:
         run, plan = replay_job.resumed(archive, resume, flags["max_cost"])
+        if run.options.follow is None:
+            _refuse_other_flags(_FREE_ON_RESUME)
     else:
-        run, plan = replay_job.planned(
-            archive, selection, flags | {"meaning": config.replay.meaning_model if flags["meaning"] else None}
-        )
+        flags["meaning"] = config.replay.meaning_model if flags["meaning"] else None
+        if follow:
+            replay_follow.check_flags(selection, flags)
+            run, plan = replay_job.planned_to_follow(archive, selection, share, flags)
+        else:
+            run, plan = replay_job.planned(archive, selection, flags)
     replay_job.announce(archive, config, run, plan)
     if dry_run:
         replay_job.rehearse(archive, config, run, plan, form)
     else:
+        follower = replay_follow.new_follower(archive, config, run, selection) if run.options.follow else None
         replay_job.perform(
-            archive, config, run, plan, resuming=bool(resume), form=form, shown=shown_in(form, shown)
+            archive,
+            config,
+            run,
+            plan,
+            resuming=bool(resume),
+            form=form,
+            shown=shown_in(form, shown),
+            follower=follower,
         )
 
 
-def _refuse_other_flags() -> None:
+def _refuse_other_flags(free: set[str]) -> None:
     context = click.get_current_context()
     for option in context.command.params:
         name = option.name or ""
-        if name not in _FREE_ON_RESUME and context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+        if name not in free and context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
             raise UsageError(
                 f"A resumed run keeps its own calls and flags, so {option.opts[0]} cannot be given."
             )

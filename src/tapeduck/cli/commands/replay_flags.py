@@ -20,7 +20,7 @@ _RESERVED_FIELDS = {
 }
 
 
-def _text_file(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
+def text_file(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
     try:
         text = None if path is None else Path(path).read_text(encoding="utf-8-sig").rstrip()
     except OSError as error:
@@ -35,7 +35,7 @@ def _text_file(context: click.Context, option: click.Parameter, path: str | None
 def _tools_file(context: click.Context, option: click.Parameter, path: str | None) -> list[Any] | None:
     from tapeduck.wire.credentials import mask_fields
 
-    if (text := _text_file(context, option, path)) is None:
+    if (text := text_file(context, option, path)) is None:
         return None
     try:
         value = json.loads(text)
@@ -117,7 +117,7 @@ _FLAGS = (
     click.option(
         "--upstream", metavar="URL|NAME", help="Where to send.  [default: the config's, else as recorded]"
     ),
-    click.option("--system-prompt", metavar="FILE", callback=_text_file, help="Replace the system prompt."),
+    click.option("--system-prompt", metavar="FILE", callback=text_file, help="Replace the system prompt."),
     click.option(
         "--tools", metavar="FILE", callback=_tools_file, help="Replace the tools with this JSON array."
     ),

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import uvloop
 
+from tapeduck.cli.commands.replay_follow import destination_line
 from tapeduck.cli.commands.report import exit_by_gate
 from tapeduck.cli.output import note, progress_bar
 from tapeduck.cli.views.report import print_estimate, print_report
@@ -21,7 +22,8 @@ from tapeduck.replay.report.load import load_report
 from tapeduck.replay.report.model import Report
 from tapeduck.replay.report.wording import changes_under_test, count
 from tapeduck.replay.run.estimate import Estimate, estimate
-from tapeduck.replay.run.plan import Plan, plan_new, plan_rest
+from tapeduck.replay.run.following import Follower, following
+from tapeduck.replay.run.plan import Plan, plan_new, plan_of, plan_rest
 from tapeduck.replay.run.readers import Readers
 from tapeduck.replay.run.run_log import Run, read_run
 from tapeduck.replay.run.runner import execute, new_run, planned_targets
@@ -33,7 +35,6 @@ from tapeduck.store.archive import Archive
 from tapeduck.store.errors import Inconclusive, TapeduckError, UsageError
 from tapeduck.store.ids import short_id
 from tapeduck.store.selection import Selection
-from tapeduck.terminal import printable
 from tapeduck.wire.jsontext import as_json
 
 _INTERRUPTED_STATUS = 130
@@ -49,17 +50,28 @@ def planned(archive: Archive, selection: Selection, flags: dict[str, Any]) -> tu
     return new_run(options, plan), plan
 
 
+def planned_to_follow(
+    archive: Archive, selection: Selection, share: float | None, flags: dict[str, Any]
+) -> tuple[Run, Plan]:
+    """It starts with no call, and takes them as they come."""
+    options = _options(archive, flags | {"follow": following(selection, share)})
+    plan = plan_of(archive, [], options)
+    return new_run(options, plan), plan
+
+
 def resumed(archive: Archive, wanted: str, max_cost: float | None) -> tuple[Run, Plan]:
     run = read_run(archive, wanted)
     options = msgspec.structs.replace(run.options, max_cost=max_cost or run.options.max_cost)
-    return replace(run, options=options), plan_rest(archive, run.run_id, options)
+    plan = plan_rest(archive, run.run_id, options)
+    # A following run may have been killed between taking calls and counting them.
+    return replace(run, options=options, selected_calls=max(run.selected_calls, len(plan))), plan
 
 
 def announce(archive: Archive, config: Config, run: Run, plan: Plan) -> None:
     for name, target in planned_targets(archive, Destinations(config, run.options), plan, run.options):
-        key = f"with the key in {target.gateway.key_env}" if target.gateway.key else "with no key"
-        note(f"{printable(name, one_line=True)} → {target.url}, {key}")
-    note(f"{count(len(plan), 'call')} in {count(plan.conversations, 'conversation')}.")
+        note(destination_line(name, target))
+    if plan or run.options.follow is None:
+        note(f"{count(len(plan), 'call')} in {count(plan.conversations, 'conversation')}.")
 
 
 def rehearse(archive: Archive, config: Config, run: Run, plan: Plan, form: str) -> None:
@@ -80,9 +92,18 @@ def rehearse(archive: Archive, config: Config, run: Run, plan: Plan, form: str) 
 
 
 def perform(
-    archive: Archive, config: Config, run: Run, plan: Plan, *, resuming: bool, form: str, shown: int
+    archive: Archive,
+    config: Config,
+    run: Run,
+    plan: Plan,
+    *,
+    resuming: bool,
+    form: str,
+    shown: int,
+    follower: Follower | None = None,
 ) -> None:
-    resume = f"`replay --resume {short_id(run.run_id)}` continues it."
+    filters = ", with the same filters," * bool(run.options.follow and run.options.follow.private_filters)
+    resume = f"`replay --resume {short_id(run.run_id)}`{filters} continues it."
     with redirect_stdout(sys.stderr):  # what a grading function prints must not land in the report
         readers = Readers(run.options, note)
     note(f"Run {short_id(run.run_id)} {'resumes' if resuming else 'starts'}.")
@@ -90,14 +111,13 @@ def perform(
     gc.set_threshold(20_000)
     try:
         with redirect_stdout(sys.stderr):
-            halt = uvloop.run(_with_progress(archive, config, run, plan, readers, resuming))
+            halt = uvloop.run(_with_progress(archive, config, run, plan, readers, resuming, follower))
     except (KeyboardInterrupt, asyncio.CancelledError):
+        if follower:  # this is how a run with no fixed end stops
+            _print_results(archive, run, form, shown)
         note(f"Interrupted. {resume}")
         sys.exit(_INTERRUPTED_STATUS)
-    archive.catch_up()
-    report = load_report(archive, read_run(archive, run.run_id), shown=shown)
-    if report.models or form != "terminal":
-        print_report(report, form)
+    report = _print_results(archive, run, form, shown)
     if halt:
         remedy = "Once that is put right" if halt.exit_status == 1 else "With a higher one"
         raise type(halt)(f"{halt} {remedy}, {resume}")
@@ -105,17 +125,39 @@ def perform(
     _require_answers(report)
 
 
+def _print_results(archive: Archive, run: Run, form: str, shown: int) -> Report:
+    archive.catch_up()
+    report = load_report(archive, read_run(archive, run.run_id), shown=shown)
+    if report.models or form != "terminal":
+        print_report(report, form)
+    return report
+
+
 async def _with_progress(
-    archive: Archive, config: Config, run: Run, plan: Plan, readers: Readers, resuming: bool
+    archive: Archive,
+    config: Config,
+    run: Run,
+    plan: Plan,
+    readers: Readers,
+    resuming: bool,
+    follower: Follower | None,
 ) -> Halt | None:
     if task := asyncio.current_task():
         for number in (signal.SIGINT, signal.SIGTERM):  # a background job starts with SIGINT ignored
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     finished = sum(len(entry.finished or ()) for entry in plan) if resuming else 0
     with progress_bar() as bar:
-        row = bar.add_task("Replaying", total=len(plan) * len(run.options.arms), completed=finished)
+        calls = run.options.follow.size if run.options.follow else len(plan)
+        row = bar.add_task("Replaying", total=calls and calls * len(run.options.arms), completed=finished)
         return await execute(
-            archive, config, run, plan, readers=readers, resuming=resuming, on_result=lambda: bar.advance(row)
+            archive,
+            config,
+            run,
+            plan,
+            readers=readers,
+            resuming=resuming,
+            on_result=lambda: bar.advance(row),
+            follower=follower,
         )
 
 
@@ -169,6 +211,8 @@ def _require_overlap(archive: Archive, plan: Plan, lender: str) -> None:
 
 def _require_answers(report: Report) -> None:
     candidates = report.candidates.values()
+    if not report.selected_calls:
+        raise Inconclusive("No call came, so there was nothing to replay.")
     if not any(model.changed_rate is not None for model in candidates):
         raise Inconclusive("Every call was skipped.")
     if not any(model.replayed.calls for model in candidates):

@@ -1,0 +1,108 @@
+"""The program gets the terminal and each signal once, and nothing outlives the command."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tests.exec.support import program
+from tests.support.processes import TAPEDUCK, is_alive, wait_for
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs what only Linux tells of a process")
+
+SIGNAL_LOG = """
+helper = subprocess.Popen(["sh", "-c", "trap '' INT USR1; echo; exec sleep 100"], stdout=subprocess.PIPE)
+helper.stdout.readline()
+log = open("signals", "w", buffering=1)
+for number in (signal.SIGINT, signal.SIGUSR1):
+    signal.signal(number, lambda number, _: print(signal.Signals(number).name, file=log))
+print(helper.pid, os.getpid(), oct(os.umask(0)), os.isatty(0), file=log)
+"""
+TAKE_TERMINAL = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+
+
+def logged(count):
+    """The words in the program's log, once it has this many lines."""
+    log = Path("signals")
+    wait_for(lambda: log.exists() and log.read_text().count("\n") >= count)
+    return log.read_text().split()
+
+
+@pytest.fixture
+def launch(gateway):
+    started = []
+
+    def launch(code, before=(), **options):
+        command = [*before, *TAPEDUCK, "exec", "--upstream", gateway.url, *program(code)]
+        started.append(subprocess.Popen(command, umask=0o027, **options))
+        return started[-1]
+
+    yield launch
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def test_signals_and_the_status_pass_and_nothing_is_left(launch, archive):
+    wrapper = launch(SIGNAL_LOG + "ask('Hi'); log.write('asked\\n'); time.sleep(100)", start_new_session=True)
+    helper, _, umask, _, _ = logged(2)
+    os.killpg(wrapper.pid, signal.SIGINT)
+    logged(3)
+    wrapper.send_signal(signal.SIGUSR1)
+    assert logged(4)[5:] == ["SIGINT", "SIGUSR1"]
+    wrapper.terminate()
+    assert (wrapper.wait(60), umask) == (128 + signal.SIGTERM, "0o27")
+    assert not is_alive(helper)
+    assert archive.query("SELECT reply_text FROM calls").rows == [("Hello.",)]
+
+
+@on_linux
+def test_on_a_terminal_it_reads_the_keyboard_and_gets_one_ctrl_c(launch):
+    keyboard, terminal = pty.openpty()
+    with closing(os.fdopen(keyboard, "wb", 0)) as keys:
+        wrapper = launch(
+            SIGNAL_LOG + "sys.exit(int(input()))",
+            before=[sys.executable, "-c", TAKE_TERMINAL],
+            stdin=terminal,
+        )
+        os.close(terminal)
+        helper, _, _, is_terminal = logged(1)
+        keys.write(b"\x03")
+        logged(2)
+        wrapper.send_signal(signal.SIGUSR1)
+        assert logged(3)[4:] == ["SIGINT", "SIGUSR1"]
+        wrapper.send_signal(signal.SIGINT)
+        assert logged(4)[6:] == ["SIGINT"]
+        keys.write(b"5\n")
+        assert (wrapper.wait(60), is_terminal) == (5, "True")
+    assert not is_alive(helper)
+
+
+@on_linux
+def test_the_program_dies_with_a_killed_command_and_its_calls_stay(launch, archive):
+    code = "ask('Hi'); open('signals', 'w').write(f'{os.getpid()}\\n'); time.sleep(100)"
+    wrapper = launch(code, start_new_session=True)
+    [pid] = logged(1)
+    wrapper.kill()
+    wait_for(lambda: not is_alive(pid))
+    archive.catch_up()
+    assert archive.query("SELECT reply_text FROM calls").rows == [("Hello.",)]
+
+
+def test_a_long_lived_programs_calls_are_archived_as_it_goes(execute, gateway, monkeypatch):
+    monkeypatch.setattr("tapeduck.serve.exec.recording._ARCHIVER_DELAY_SECONDS", 0)
+    code = """
+ask("Hi")
+for _ in range(3000):
+    if "caught_up_at" in str(os.path.exists(report := "archive/run/archiver.json") and open(report).read()):
+        print(json.load(open(report))["pid"])
+        break
+    time.sleep(0.02)"""
+    done = execute("--upstream", gateway.url, *program(code))
+    assert not is_alive(int(done.out))
+    assert [line.partition(" ")[0] for line in done.err.splitlines()] == ["tapeduck:"] * 2

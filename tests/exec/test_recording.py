@@ -1,0 +1,124 @@
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from tapeduck.config import Config
+from tapeduck.serve.exec.environment import find_routes, program_environment
+from tapeduck.store.selection import Selection
+from tests.exec.support import program, tag_in
+from tests.support import messages, traffic
+
+
+def test_both_sdks_calls_reach_their_earlier_upstreams_with_a_tag_and_the_commit(
+    execute, gateway, archive, monkeypatch
+):
+    async def answer(request, seen):
+        is_messages = seen.path.endswith("/messages")
+        return web.json_response(messages.message("Hi.") if is_messages else traffic.completion("Hello."))
+
+    gateway.answer = answer
+    git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", "-c", "commit.gpgsign=false"]
+    subprocess.run([*git, "init", "-q"], check=True)
+    subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "Start"], check=True)
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
+    root = gateway.url.removesuffix("/v1")
+    monkeypatch.setenv("OPENAI_BASE_URL", gateway.url)
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", f"{root}/claude")
+    monkeypatch.setenv("http_proxy", root)  # a call that went through it would have a whole URL for its path
+    done = execute(
+        *program("""
+print(ask("Hi", {"X-Tapeduck-Tags": "team=shop"}))
+post(os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages", model="claude-haiku-4-5", messages=[])
+sys.exit(7)"""),
+        status=7,
+    )
+    assert done.out == "Hello.\n"
+    assert "recorded 2 calls, cost $0.0001, no findings" in done.err
+    assert [seen.path for seen in gateway.seen] == ["/v1/chat/completions", "/claude/v1/messages"]
+    assert not any(name.lower().startswith(b"x-tapeduck") for name, _ in gateway.seen[0].headers)
+    key, value = tag_in(done.err).split("=")
+    calls = list(archive.calls(Selection(tags=[(key, value)])))
+    assert [(call.endpoint, call.code_version) for call in calls] == [("chat", commit), ("messages", commit)]
+    assert json.loads(calls[0].tags) == {"team": "shop", "exec": value}
+
+
+def test_the_summary_names_findings_and_the_archive(execute, gateway):
+    code = """
+url, said = os.environ["OPENAI_BASE_URL"] + "/chat/completions", {"role": "user", "content": "Hi"}
+post(url, model="own", messages=[said, {"role": "tool", "tool_call_id": "lost", "content": "42"}])"""
+    done = execute("--upstream", gateway.url, "--archive", "my calls", *program(code))
+    assert "findings: 1 " in done.err
+    assert f"tapeduck check --tag {tag_in(done.err)} --archive 'my calls'" in done.err
+
+
+def test_a_program_that_makes_no_call_is_told_where_to_find_the_url(execute, gateway):
+    assert "no call was recorded" in execute("--upstream", gateway.url, "--", "true").err
+
+
+def upstreams_of(environ, has_flag=False, **settings):
+    """Where each SDK's calls end up."""
+    routes = find_routes(Config(**settings), environ, has_flag=has_flag)
+    given = program_environment(environ, "http://proxy", routes)
+    names = [
+        given[name].partition("/u/")[2].removesuffix("/v1")
+        for name in ("OPENAI_BASE_URL", "ANTHROPIC_BASE_URL")
+    ]
+    return [routes.config.upstreams[name].url if name else routes.config.upstream for name in names]
+
+
+def test_a_flag_beats_the_config_which_beats_the_variables():
+    homes = ["https://api.openai.com/v1", "https://api.anthropic.com/v1"]
+    earlier = {"OPENAI_API_BASE": "http://a/v1/", "ANTHROPIC_BASE_URL": "http://b"}
+    named = {"anthropic": {"url": "http://d/v1"}}
+    assert upstreams_of({"OPENAI_BASE_URL": ""}) == homes
+    assert upstreams_of(earlier) == ["http://a/v1", "http://b/v1"]
+    assert upstreams_of(earlier, upstream="http://c/v1") == ["http://c/v1"] * 2
+    assert upstreams_of(earlier, upstream="http://c/v1", upstreams=named) == ["http://c/v1", "http://d/v1"]
+    assert upstreams_of(earlier, True, upstream="http://c/v1", upstreams=named) == ["http://c/v1"] * 2
+    assert upstreams_of({}, upstream=homes[0]) == homes
+    assert upstreams_of({}, upstream=homes[1]) == [homes[1]] * 2  # it also speaks Chat Completions
+
+
+def test_the_programs_own_proxy_carries_the_upstream_leg_and_no_loopback_call(monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", "proxy.example:3128")
+    monkeypatch.setenv("NO_PROXY", ".inside.example")
+
+    def proxy_to(url):
+        return find_routes(Config(), {"OPENAI_BASE_URL": url}, has_flag=False).config.network.http_proxy
+
+    assert proxy_to("https://gateway.example/v1") == "http://proxy.example:3128"
+    assert proxy_to("https://llm.inside.example/v1") is proxy_to("https://localhost/v1") is None
+    given = program_environment({"HTTP_PROXY": "http://p", "NO_PROXY": "a"}, "http://proxy", None)
+    assert given["no_proxy"] == given["NO_PROXY"] == "a,127.0.0.1,localhost"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "reason"),
+    [
+        ([], 2, "Name the program"),
+        (["--playback", "true"], 2, "took 'true' for its fixture"),
+        (["--playback", "", "--", "true"], 2, "--playback is empty"),
+        (["--playback", "gone.jsonl", "--", "true"], 2, "no file or folder"),
+        (["--fork-at", 2, "--", "true"], 2, "--fork-at needs recordings"),
+        (["--playback", "f", "--model", "m", "--", "true"], 2, "--model changes a fork"),
+        (["--playback", "f", "--upstream", "http://127.0.0.1", "--", "true"], 2, "playback is offline"),
+        (["--playback", "f", "--fork-at", 1, "--calibrate", "--", "true"], 2, "cannot be used with"),
+        (
+            ["--playback", "f", "--fork-at", 1, "--reply", "odd.json", "--", "true"],
+            2,
+            "should hold a message",
+        ),
+        (["--", "true"], 2, "OPENAI_BASE_URL: 'nowhere' is not a URL"),
+        (["--upstream", "GATEWAY", "--", "no-such-program"], 127, "no such command"),
+        (["--upstream", "GATEWAY", "--", "./odd.json"], 126, "Permission denied"),
+    ],
+)
+def test_a_mistake_is_explained(execute, gateway, monkeypatch, arguments, status, reason):
+    Path("odd.json").write_text('{"city": "Lisbon"}')
+    monkeypatch.setenv("OPENAI_BASE_URL", "nowhere")
+    assert (
+        reason in execute(*(gateway.url if one == "GATEWAY" else one for one in arguments), status=status).err
+    )
