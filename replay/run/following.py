@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
 """The archiver seals about this often."""
+_IDLE_POLL_SECONDS = 5.0
+"""A look takes about 0.1 s of CPU, so it comes less often while there is no traffic."""
 _BATCH_CALLS = 1000
 _TAKEN = "SELECT call_id FROM store.all_run_calls WHERE run_id = ? AND call_id IN (SELECT unnest(?))"
 
@@ -80,7 +82,9 @@ class Follower:
     async def plans(self, run_log: RunLog) -> AsyncIterator[Plan | None]:
         """Each batch of new calls, until the size or time is reached. None means that none has come."""
         size, until = self._follow.size, self._follow.until
+        pause = 0.0
         while size is None or run_log.selected_calls < size:
+            await asyncio.sleep(pause)
             is_over = until is not None and datetime.now(UTC) >= until
             room = _BATCH_CALLS if size is None else min(_BATCH_CALLS, size - run_log.selected_calls)
             plan = await asyncio.to_thread(self._arrivals, room)
@@ -89,11 +93,12 @@ class Follower:
                 call_ids = [entry.call_id for entry in plan]
                 self._unarchived.update(call_ids)
                 run_log.add_calls(call_ids)
-            elif is_over and plan is not None:
-                return
+                pause = 0.0 if len(plan) == room else _POLL_SECONDS
+            else:
+                pause = min(max(1.5 * pause, _POLL_SECONDS), _IDLE_POLL_SECONDS)
             yield plan or None
-            if plan is None or len(plan) < room:
-                await asyncio.sleep(_POLL_SECONDS)
+            if is_over and plan is not None and len(plan) < room:
+                return
 
     def _arrivals(self, room: int) -> Plan | None:
         """None while another process holds the archive."""

@@ -23,7 +23,7 @@ def played():
     return ["--playback", "f.jsonl"]
 
 
-def test_the_example_agent_is_recorded_calibrated_played_and_forked(execute, gateway, archive, monkeypatch):
+def test_the_example_agent_is_recorded_played_and_forked(execute, gateway, archive, monkeypatch):
     answering(gateway, shop_model)
     monkeypatch.setenv("OPENAI_BASE_URL", gateway.url)
     monkeypatch.setenv("OPENAI_API_KEY", "sk-example-0123456789")
@@ -32,8 +32,7 @@ def test_the_example_agent_is_recorded_calibrated_played_and_forked(execute, gat
     run = ["--tag", tag_in(recorded.err)]
 
     monkeypatch.delenv("OPENAI_API_KEY")
-    mask = shlex.split(execute(*run, "--calibrate", "--", *AGENT).out)
-    assert (mask[0], mask[1][:11], len(mask)) == ("--mask", "(?<=It is )", 2)
+    mask = ["--mask", r"It is \S+"]
     assert execute("--playback", *run, *mask, "--", *AGENT).out == recorded.out
     assert len(gateway.seen) == 3
 
@@ -68,6 +67,15 @@ def test_a_swallowed_miss_fails_the_program_with_the_diff(execute, played, gatew
 def test_playback_keeps_the_programs_status_and_concludes_nothing_without_a_call(execute, played):
     execute(*played, *program("ask('A'); sys.exit(9)"), status=9)
     assert "made no call" in execute(*played, "--", "true", status=3).err
+
+
+def test_calibration_prints_only_flags_under_which_the_program_matches(execute):
+    export_calls(Path("f.jsonl"), "jsonl", calls(said("At 1772366405.5", params={"user": "9f86d081884c"})))
+    clock = program("print(ask(f'At {time.time()}', user='2c26b46b68ff'))")
+    flags = shlex.split(execute("--playback", "f.jsonl", "--calibrate", *clock).out)
+    assert (flags[:3], len(flags)) == (["--ignore", "user", "--mask"], 4)
+    execute("--playback", "f.jsonl", *clock, status=1)
+    assert execute("--playback", "f.jsonl", *flags, *clock).out == "Hello.\n"
 
 
 def test_calibration_does_not_pass_a_changed_prompt(execute, played):

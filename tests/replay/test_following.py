@@ -35,11 +35,11 @@ def test_it_follows_live_traffic_through_restarts_and_gates_only_at_its_size(
         try:
             assert b"for 30 calls" in follower.stderr.readline()
             ask(server, "one")
-            wait_for(lambda: results() == 1)
+            wait_for(lambda: other_gateway.seen)
             server.kill()
             server = start("serve", "--upstream", gateway.url)
             ask(server, "two")
-            wait_for(lambda: results() == 2)
+            wait_for(lambda: len(other_gateway.seen) == 2 and results() == 2)
             so_far = json.loads(command("report", "--gate", 0.01, "--format", "json", status=3).stdout)
             assert (so_far["state"], so_far["selected_calls"]) == ("running", 2)
             assert (counts(so_far, "new"), so_far["models"]["new"]["excess"]) == ({"same": 2}, None)
