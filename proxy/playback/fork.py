@@ -47,6 +47,14 @@ class ForkingPlayer(Player):
         self._point, self._keep_call, self._reply = point, keep, point.reply
         self._before = [one for one in recordings.playable if one.number < point.number]
         self._has_forked = False
+        self._in_flight: set[asyncio.Task[Exchange]] = set()
+
+    async def abandon_live_calls(self) -> None:
+        """Once the program has ended. They may be billed, so each is kept as `cancelled`."""
+        for task in self._in_flight:
+            task.cancel()
+        while self._in_flight:
+            await asyncio.sleep(0)
 
     async def _choose(
         self, request: web.BaseRequest, body: bytes, arrival: Exchange, sent: Call
@@ -80,12 +88,16 @@ class ForkingPlayer(Player):
     ) -> PlayedResponse:
         assert self.live is not None
         edited = self._point.edit(sent)
+        task = asyncio.create_task(self.live.exchange(request, edited or body, is_edited=edited is not None))
+        self._in_flight.add(task)
         try:
-            exchange = await self.live.exchange(request, edited or body, is_edited=edited is not None)
+            exchange = await task
         except asyncio.CancelledError:
             left = "the program ended before the response came"
             self._keep_call(replace(arrival, ending="client_left", error=left), "live")
             raise
+        finally:
+            self._in_flight.discard(task)
         # The call keeps the id that the app is told, and the tier that it asked for, which `live` drops.
         asked = tuple(pair for pair in arrival.request_headers if pair[0].lower() == RECORD_HEADER.lower())
         exchange = replace(

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shlex
 from pathlib import Path
@@ -133,6 +134,23 @@ def test_nothing_goes_live_before_the_fork(execute, played, gateway):
 def test_parallel_calls_may_cross_the_fork_in_another_order(execute, played, gateway):
     code = "print(ask('C'), ask('B'), ask('A'))"
     assert execute(*played, "--upstream", gateway.url, "--fork-at", 3, *program(code)).out == "Hello. b a\n"
+
+
+def test_a_live_call_that_the_program_abandons_is_still_recorded(execute, played, gateway, archive):
+    async def never(request, seen):
+        Path("asked").touch()
+        await asyncio.Event().wait()
+
+    gateway.answer = never
+    code = """
+import threading
+threading.Thread(target=ask, args=["A"], daemon=True).start()
+for _ in range(3000):
+    if not os.path.exists("asked"):
+        time.sleep(0.02)"""
+    done = execute(*played, "--upstream", gateway.url, "--fork-at", 1, *program(code))
+    assert "the fork got no reply to compare" in done.err
+    assert [call.outcome for call in archive.calls()] == ["cancelled"]
 
 
 def path(*replies):

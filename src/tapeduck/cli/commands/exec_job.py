@@ -29,6 +29,7 @@ from tapeduck.wire.jsontext import as_object, loads
 from tapeduck.wire.paths import write_path
 
 _MISSES_SHOWN = 3
+_CALIBRATE = " If only times or ids differ, --calibrate finds the flags for that."
 _NO_CALL = "It must take its base URL from OPENAI_BASE_URL or ANTHROPIC_BASE_URL."
 
 
@@ -51,7 +52,7 @@ class Job:
         _show_problems(log)
         used = sum(bool(one.uses) for one in recordings.playable)
         _say(f"played {used:,} of {count_of(len(recordings.playable), 'recording')}, offline.")
-        _leave(ended, _failure(log, " If only times or ids differ, --calibrate finds the flags for that."))
+        _leave(ended, _failure(log, _CALIBRATE))
 
     def calibrate(self, calls: list[Call]) -> NoReturn:
         recordings, log = self._recordings(LenientRecordings, calls), PlaybackLog()
@@ -86,8 +87,11 @@ class Job:
         if has_forked:
             _compare(calls, number, made)
         self._sum_up(tag)
-        missed = Inconclusive(f"The program ended before call {number}, so nothing was forked.")
-        _leave(ended, _failure(log) or (None if has_forked else missed))
+        if log.problems:
+            _leave(ended, _failure(log, _CALIBRATE))
+        if not has_forked:
+            _leave(ended, Inconclusive(f"The program ended before call {number}, so nothing was forked."))
+        _leave(ended)
 
     def _routes(self) -> Routes:
         has_flag = self.flags["upstream"] is not None

@@ -84,6 +84,7 @@ def fork(
                 running_playback(listener, player),
             ):
                 yield
+                await player.abandon_live_calls()
 
         ended = run_against(server, program, routes)
     return ended, sorted(recorder.calls, key=lambda one: one.call.call_id)
