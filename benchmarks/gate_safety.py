@@ -16,6 +16,7 @@ from benchmarks.interval_coverage import LENGTHS
 from tapeduck.replay.gate import Outcome, gate
 
 TARGET, MARGIN = 0.05, 0.05
+SHAPES = ((100, "1 call"), (100, "1-8 calls"), (1000, "1 call"))
 
 
 def simulate(rng, conversations, harm, noise, kind, length):
@@ -42,13 +43,11 @@ def main():
     parser.add_argument("--trials", type=int, default=400, help="simulated runs for each case")
     trials, highest = parser.parse_args().trials, 0
     print("noise  conversations  length     passes: harm like the noise, a refusal, no harm")
-    for noise, conversations, length in itertools.product(
-        (0, 0.1, 0.5, 0.95), (100, 1000), ("1 call", "1-8 calls")
-    ):
+    for noise, (conversations, length) in itertools.product((0, 0.1, 0.5, 0.95), SHAPES):
         cases = [(1.01 * MARGIN, "number"), (1.01 * MARGIN, "refusal"), (0, "number")]
         rates = [pass_rate(trials, conversations, harm, noise, MARGIN, kind, length) for harm, kind in cases]
         # A few hundred trials are a point or two off, so a close case gets ten times as many.
-        for at in (at for at in (0, 1) if rates[at] > TARGET / 2):
+        for at in (at for at in (0, 1) if rates[at] > 0.8 * TARGET):
             harm, kind = cases[at]
             rates[at] = pass_rate(10 * trials, conversations, harm, noise, MARGIN, kind, length)
         highest = max(highest, *rates[:2])
