@@ -26,7 +26,7 @@ from tapeduck.store.privacy.redactor import Redactor
 from tapeduck.store.privacy.rules import needs_redaction
 from tapeduck.store.recorded_settings import with_recorded
 from tapeduck.store.records import Call
-from tapeduck.store.selection import MIN_ENDING, Selection
+from tapeduck.store.selection import MIN_ENDING, PROVIDER_ID_CALLS, Selection, provider_id_values
 from tapeduck.store.settings import StoreSettings
 
 log = logging.getLogger(__name__)
@@ -120,17 +120,21 @@ class Archive:
             yield columns, types, chain.from_iterable(pickle.load(spool) for _ in range(pages))
 
     def find_id(self, kind: IdKind, text: str) -> str | None:
-        """The id that is `text`, or the only one that ends with it."""
+        """The id that is `text`, or the only one that ends with it. A call also has its provider's ids."""
         column, source = f"{kind}_id", _ID_VIEWS[kind]
         with self.connect() as connection:
             if connection.execute(f"SELECT 1 FROM {source} WHERE {column} = ? LIMIT 1", [text]).fetchone():
                 return text
             if kind == "conversation" and (stored := self.spellings(text)[-1]) != text:
                 text = stored
-            if len(text) < MIN_ENDING:
-                return None
-            search = f"SELECT DISTINCT {column} FROM {source} WHERE suffix({column}, ?) LIMIT 4"
-            found = [str(row[0]) for row in connection.execute(search, [text]).fetchall()]
+            found = []
+            if len(text) >= MIN_ENDING:
+                search = f"SELECT DISTINCT {column} FROM {source} WHERE suffix({column}, ?) LIMIT 4"
+                found = [str(row[0]) for row in connection.execute(search, [text]).fetchall()]
+            if kind == "call" and not found and (values := provider_id_values(text)):
+                rows = connection.execute(f"{PROVIDER_ID_CALLS} ORDER BY call_id LIMIT 4", values).fetchall()
+                if len(found := [str(row[0]) for row in rows]) > 1:
+                    raise UsageError(f"Several calls have the id {text!r}. Give one of {', '.join(found)}.")
         if len(found) > 1:
             raise UsageError(
                 f"Several {kind}s end with {text!r}, such as {', '.join(found)}. Give more of the id."

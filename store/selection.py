@@ -1,6 +1,8 @@
 """Which calls a command works on: the filters that all commands share, and how times are written."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, time, timedelta
 from typing import Any
@@ -29,6 +31,24 @@ _TEXT_SEARCH = """(
     )
 )"""
 
+# A request's messages are stored with JSON's escapes spelled out, and a reply is not.
+_ESCAPED_SEARCH = """call_id IN (
+    SELECT call_id FROM calls WHERE regexp_matches(reply_text, $escaped)
+    UNION ALL
+    SELECT call_id FROM tool_calls WHERE regexp_matches(concat_ws(' ', arguments, output), $escaped)
+)"""
+
+PROVIDER_ID_CALLS = """
+    SELECT call_id FROM store.all_call_rows WHERE response_id = $id AND NOT contains(path, $id)
+    UNION
+    SELECT call_id FROM store.all_call_rows
+    WHERE regexp_matches(response_headers, $id_header) OR regexp_matches(request_headers, $id_header)"""
+"""The calls with a response id or a request id. A later poll of a response is not the call that made it."""
+
+_ID = re.compile(r"[\w.:=+/-]{1,200}", re.ASCII)
+_CALL_ID_ENDING = re.compile(r"[0-9a-f-]{8,}")
+"""A shorter one, such as 1234, is more likely meant as text."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
@@ -45,7 +65,7 @@ class Selection:
     """The recorded model, as the request or the response names it."""
     tags: Sequence[tuple[str, str]] = ()
     text: str | None = None
-    """Found, in any case, in any part of a message or the reply, or in the error."""
+    """Found, in any case, in any part of a message or the reply, or in the error. Or an id of the call."""
     redacted_text: str | None = None
     """What the redaction rules make of `text`. A call with either is found."""
     where: str | None = None
@@ -67,8 +87,10 @@ class Selection:
         values = {name: value for name in simple if (value := getattr(self, name)) is not None}
         clauses = [simple[name] for name in values]
         if texts := {name: text for name in _TEXTS if (text := getattr(self, name)) is not None}:
-            clauses.append(f"({' OR '.join(_TEXT_SEARCH.replace('$text', '$' + name) for name in texts)})")
-            values |= texts
+            searches = [(_TEXT_SEARCH.replace("$text", "$" + name), {name: texts[name]}) for name in texts]
+            searches += _other_searches(self.text or "")
+            clauses.append(f"({' OR '.join(search for search, _ in searches)})")
+            values |= {name: value for _, used in searches for name, value in used.items()}
         for index, (key, value) in enumerate(self.tags):
             clauses.append(f"(tags ->> $key{index}) = $tag{index}")
             values |= {f"key{index}": "/" + key.replace("~", "~0").replace("/", "~1"), f"tag{index}": value}
@@ -81,6 +103,23 @@ class Selection:
         condition, values = self.condition()
         latest = "" if self.limit is None else f" ORDER BY started_at DESC, call_id DESC LIMIT {self.limit:d}"
         return f"SELECT {columns} FROM calls WHERE {condition}{latest}", values
+
+
+def provider_id_values(text: str) -> dict[str, str] | None:
+    """The parameters of PROVIDER_ID_CALLS, or None if the text is no id. Gateways name the header freely."""
+    if not _ID.fullmatch(text):
+        return None
+    return {"id": text, "id_header": f'(?i:request[-_]?id)","{re.escape(text)}"'}
+
+
+def _other_searches(text: str) -> Iterator[tuple[str, dict[str, str]]]:
+    if ids := provider_id_values(text):
+        by_call = "suffix(call_id, $id)" if _CALL_ID_ENDING.fullmatch(text) else "call_id = $id"
+        yield f"{by_call} OR call_id IN ({PROVIDER_ID_CALLS})", ids
+    if not text.isascii():
+        cases = (sorted({letter, letter.lower(), letter.upper()}) for letter in text)
+        choices = ("|".join(re.escape(json.dumps(form)[1:-1]) for form in forms) for forms in cases)
+        yield _ESCAPED_SEARCH, {"escaped": "(?i)" + "".join(f"(?:{choice})" for choice in choices)}
 
 
 def parse_when(text: str, now: datetime | None = None) -> datetime:

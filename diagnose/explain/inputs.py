@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Literal
 
-from tapeduck.diagnose.explain.tree import message_text
+from tapeduck.diagnose.explain.whole_input import InputMessage, ModelInput, own_input
 from tapeduck.diagnose.link.align import shared_blocks
 from tapeduck.store.records import Call
+from tapeduck.wire.differences import ABSENT, json_differences
 from tapeduck.wire.jsontext import as_object, canonical, loads
-from tapeduck.wire.stored import restore
+from tapeduck.wire.meaning import SYSTEM
+from tapeduck.wire.paths import write_path
 
 _PLAIN_FIELDS = ("endpoint", "upstream", "model", "code_version", "conversation_id", "user_id", "purpose")
 _JSON_FIELDS = ("params", "window_config", "assembly", "state", "tags")
@@ -25,7 +28,10 @@ class Setting:
 
 @dataclass(frozen=True)
 class Pair:
-    """A message in one request or both, with its position and text in each."""
+    """A message in one request or both, with its position and text in each.
+
+    For a chained request, a position also counts the messages that the provider held.
+    """
 
     change: Literal["same", "removed", "added", "changed", "moved"]
     role: str
@@ -43,15 +49,21 @@ class InputDiff:
     """Byte for byte."""
     settings: Sequence[Setting]
     messages: Sequence[Pair]
+    is_partial: bool = False
+    """Whether the provider held a history that is not at hand, so that the histories were not compared."""
 
 
-def diff_inputs(first: Call, second: Call) -> InputDiff:
+def diff_inputs(first: Call, second: Call, inputs: tuple[ModelInput, ModelInput] | None = None) -> InputDiff:
+    """`inputs` are from `load_inputs`. Without them, only what the requests themselves hold is known."""
     old, new = _settings(first), _settings(second)
-    settings = [
-        Setting(name, *values) for name in old | new for values in _differing(old.get(name), new.get(name))
-    ]
+    settings = [found for name in old | new for found in _differing(name, old.get(name), new.get(name))]
     is_identical = first.request_sha256 is not None and first.request_sha256 == second.request_sha256
-    return InputDiff(is_identical, settings, list(_pairs(first, second)))
+    before, after = inputs or (own_input(first), own_input(second))
+    compared = before.messages
+    if is_partial := before.continues != after.continues:
+        compared = list(takewhile(lambda message: message.hash[0] == SYSTEM, compared))
+    pairs = list(_pairs(compared, after.messages, first.reply_hashes))
+    return InputDiff(is_identical, settings, pairs, is_partial)
 
 
 def tools_by_name(call: Call) -> dict[str, Any]:
@@ -60,9 +72,14 @@ def tools_by_name(call: Call) -> dict[str, Any]:
     return {tool.name or tool.kind: as_object(tool.raw.get("function")) or tool.raw for tool in tools}
 
 
-def _differing(first: Any, second: Any) -> list[tuple[Any, Any]]:
-    """As JSON, where 1 is not true."""
-    return [(first, second)] if canonical(first) != canonical(second) else []
+def _differing(name: str, first: Any, second: Any) -> Iterator[Setting]:
+    """As JSON, where 1 is not true. In a tool's definition, each place that differs is named."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        for path, *values in json_differences(first, second):
+            place = f"{name}.{write_path(path)}".replace(".[", "[")
+            yield Setting(place, *(None if value is ABSENT else value for value in values))
+    elif canonical(first) != canonical(second):
+        yield Setting(name, first, second)
 
 
 def _settings(call: Call) -> dict[str, Any]:
@@ -85,20 +102,17 @@ def _flat(name: str, value: Any) -> dict[str, Any]:
     }
 
 
-def _pairs(first: Call, second: Call) -> Iterator[Pair]:
-    old, new = [m.hash for m in first.messages], [m.hash for m in second.messages]
+def _pairs(
+    first: Sequence[InputMessage], second: Sequence[InputMessage], replied: Sequence[str]
+) -> Iterator[Pair]:
+    old, new = [m.hash for m in first], [m.hash for m in second]
 
     def pair(change: Any, a: int | None, b: int | None) -> Pair:
-        left, right = (None if at is None else call.messages[at] for call, at in ((first, a), (second, b)))
+        left, right = (None if at is None else side[at] for side, at in ((first, a), (second, b)))
         either = right or left
         assert either
-        texts = [
-            message_text(restore(call.protocol, message)) if message else None
-            for call, message in ((first, left), (second, right))
-        ]
-        return Pair(
-            change, either.role, a, b, texts[0], texts[1], a is None and either.hash in first.reply_hashes
-        )
+        texts = [message.text if message else None for message in (left, right)]
+        return Pair(change, either.role, a, b, texts[0], texts[1], a is None and either.hash in replied)
 
     blocks = [*shared_blocks(old, new), (len(old), len(new), 0)]
     ends = [(0, 0), *((a + size, b + size) for a, b, size in blocks)]
@@ -112,7 +126,7 @@ def _pairs(first: Call, second: Call) -> Iterator[Pair]:
     for (removed, added), (a, b, size) in zip(gaps, blocks, strict=True):
         gone = [at for at in removed if at not in moves.values()]
         for at in added:
-            is_new = at not in moves and new[at] not in first.reply_hashes
+            is_new = at not in moves and new[at] not in replied
             was = next((g for g in gone if is_new and old[g][0] == new[at][0]), None)
             while was is not None and (earlier := gone.pop(0)) != was:
                 yield pair("removed", earlier, None)

@@ -5,10 +5,12 @@ Pure. `Tree.cells` gives what a picture of messages against turns needs.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal, TypeVar
 
+from tapeduck.diagnose.explain.blocks import ToolUses, message_text, tool_uses
+from tapeduck.diagnose.explain.quotes import SHORTEST_QUOTE, is_quoted, repeated_rows
 from tapeduck.diagnose.findings import Finding
 from tapeduck.diagnose.link.align import shared_blocks
 from tapeduck.diagnose.link.node import Setup
@@ -16,19 +18,14 @@ from tapeduck.diagnose.link.prompt import read_prompt, read_window
 from tapeduck.diagnose.link.references import ReplyItem, reply_items, resolved
 from tapeduck.diagnose.link.summaries import PROMPT_SIZES, has_gained_a_summary
 from tapeduck.store.records import Call
-from tapeduck.wire.meaning import (
-    REPLY,
-    SILENT,
-    SYSTEM,
-    TOOL_CALL,
-    USER,
-)
-from tapeduck.wire.message import Message, Part, Reasoning, Text, ToolUse, as_plain_text
-from tapeduck.wire.stored import restore
+from tapeduck.wire.meaning import REPLY, RESULT, SILENT, SYSTEM, TOOL_CALL, USER
+from tapeduck.wire.message import Message, Part, Text, ToolCall, ToolUse
+from tapeduck.wire.stored import StoredMessage, restore
 
 Relation = Literal["opening", "next", "retry", "regeneration", "branch", "side"]
+"""`side` is for a side call, and for every call of a sub-agent."""
 T = TypeVar("T")
-Cell = Literal["sent", "foreign", "reply", "dropped", "summarised"]
+Cell = Literal["sent", "foreign", "reply", "quoted", "dropped", "summarised"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,18 @@ class Line:
     """Whether it came in with a leak from another conversation."""
     messages: tuple[Message, ...] = ()
     """The message, after silent ones that came with it, such as reasoning. Empty if no text was kept."""
+    answers: ToolUses = field(default_factory=dict)
+    """The tool calls whose results it holds."""
+    repeated: frozenset[int] = frozenset()
+    """Where it quotes the history, the rows of `text` that earlier messages had."""
+
+    @property
+    def new_text(self) -> str:
+        """Without those rows."""
+        text = self.text or ""
+        if not self.repeated:
+            return text
+        return "\n".join(row for at, row in enumerate(text.split("\n")) if at not in self.repeated)
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,8 @@ class Turn:
     summary: tuple[int, ...]
     """The added lines that stand in for the lost ones, if any do."""
     findings: tuple[Finding, ...]
+    quoted: tuple[int, ...] = ()
+    """Earlier lines that are not sent as messages, and are not lost either: a sent line quotes them."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,9 @@ class Tree:
         while (parent := self.turns[found[-1]].parent) is not None:
             found.append(parent)
         return found[::-1]
+
+    def index_of(self, call_id: str) -> int | None:
+        return next((at for at, turn in enumerate(self.turns) if turn.call.call_id == call_id), None)
 
     def latest(self) -> int:
         """The last turn of the conversation itself, as opposed to a side call or a sub-agent."""
@@ -97,7 +111,8 @@ class Tree:
         for turn in (self.turns[at] for at in path):
             gone |= dict.fromkeys(turn.lost, "summarised" if turn.summary else "dropped")
             sent: dict[int, Cell] = {n: "foreign" if self.lines[n].is_foreign else "sent" for n in turn.sent}
-            columns.append(gone | sent | dict.fromkeys(turn.reply, "reply"))
+            quoted: dict[int, Cell] = dict.fromkeys(turn.quoted, "quoted")
+            columns.append(gone | quoted | sent | dict.fromkeys(turn.reply, "reply"))
         return columns
 
 
@@ -107,18 +122,6 @@ def build_tree(calls: Iterable[Call], findings: Iterable[Finding] = ()) -> Tree:
     for call in sorted(calls, key=lambda call: (call.started_at, call.turn or 0)):
         builder.add(call)
     return Tree(builder.lines, builder.turns)
-
-
-def message_text(*messages: Message | None) -> str | None:
-    """What messages say, with their tool calls written out. Reasoning is left out: no later turn reads it."""
-    parts = (
-        p
-        for message in filter(None, messages)
-        for p in message.readable_parts
-        if not isinstance(p, Reasoning)
-    )
-    lines = (("→ " if isinstance(part, ToolUse) else "") + as_plain_text(part) for part in parts)
-    return "\n".join(filter(None, lines)) if any(messages) else None
 
 
 def _with_silent(hashed: Sequence[tuple[str, T]]) -> list[list[T]]:
@@ -160,6 +163,7 @@ class _Builder:
         self._by_call: dict[str | None, int] = {}
         self._by_hash: dict[str, list[int]] = defaultdict(list)
         self._items: dict[str, ReplyItem] = {}
+        self._uses: dict[str | None, ToolUse | ToolCall] = {}
         self._children: dict[int | None, list[Turn]] = defaultdict(list)
 
     def add(self, call: Call) -> None:
@@ -172,20 +176,26 @@ class _Builder:
         sent = self._sent(call, parent, before, has_leak)
         known, kept = set(before), set(sent)
         added, lost = tuple(n for n in sent if n not in known), tuple(n for n in before if n not in kept)
+        # The linker gives no turn to a side call, nor to the calls of a sub-agent.
+        is_side = bool(call.purpose) or call.turn is None
+        summary = () if has_leak or is_side else self._stand_ins(call, parent, sent, added, lost)
+        was_quoted = () if parent is None else tuple(n for n in self.turns[parent].quoted if n not in kept)
+        quoted = self._quoted(sent, added, lost, was_quoted)
         turn = Turn(
             call=call,
             parent=parent,
-            relation=self._relation(call, parent, sent),
+            relation="side" if is_side else self._relation(call, parent, sent),
             sent=sent,
             reply=self._reply(call),
             added=added,
-            lost=lost,
-            summary=() if has_leak or call.purpose else self._stand_ins(call, parent, sent, added, lost),
+            lost=tuple(n for n in was_quoted + lost if n not in quoted),
+            summary=summary,
             findings=findings,
+            quoted=tuple(quoted),
         )
         self._by_call[call.call_id] = len(self.turns)
         self.turns.append(turn)
-        self._children[parent] += [] if call.purpose else [turn]
+        self._children[parent] += [] if is_side else [turn]
 
     def _sent(
         self, call: Call, parent: int | None, before: tuple[int, ...], has_leak: bool
@@ -202,22 +212,55 @@ class _Builder:
             numbers[at : at + size] = before[start : start + size]
         used = set(numbers)
         shared = {n for sibling in self._children[parent] for n in sibling.added}
+        last_reply = max((at for at, digest in enumerate(new) if digest[0] in (REPLY, TOOL_CALL)), default=-1)
+        replied = () if parent is None else self.turns[parent].call.reply_hashes
         for at in [at for at, number in enumerate(numbers) if number is None]:
-            # What comes last is new, even if it was said before, unless a sibling has sent it too.
-            is_last = at == len(messages) - 1
+            # The last message, results that await a reply, and all that is added to a chain are new,
+            # even if they were said before, unless a sibling has sent them too.
+            is_last, voice = at == len(messages) - 1, new[at][0]
+            is_new = is_last or (voice == RESULT and at > last_reply) or (is_chained and voice != SYSTEM)
             seen = (
-                n for n in reversed(self._by_hash[new[at]]) if n not in used and (n in shared or not is_last)
+                n for n in reversed(self._by_hash[new[at]]) if n not in used and (n in shared or not is_new)
             )
             number = next(seen, None)
             if number is None:
                 message = messages[at]
-                is_foreign = has_leak and not is_last and new[at][0] != SYSTEM
-                typed = tuple(filter(None, (restore(call.protocol, one) for one in groups[at])))
+                is_foreign = has_leak and not is_last and voice != SYSTEM
+                unseen = [one for one in groups[at] if one is message or one.hash not in replied]
+                typed = tuple(filter(None, (restore(call.protocol, one) for one in unseen)))
+                if voice == RESULT:
+                    self._note_uses(call, message, messages[:at])
                 number = self._line(new[at], message.role, typed, message.chars, is_foreign)
             numbers[at] = number
             used.add(number)
         own = tuple(number for number in numbers if number is not None)
         return self._chained(call, parent, before, own) if parent is not None and is_chained else own
+
+    def _note_uses(self, call: Call, result: StoredMessage, earlier: Sequence[StoredMessage]) -> None:
+        """An app may give tool calls ids of its own when it sends them back."""
+        asking = (one for one in reversed(earlier) if result.answers in one.tool_call_ids)
+        if (stored := next(asking, None)) and (message := restore(call.protocol, stored)):
+            self._uses |= tool_uses([message])
+
+    def _quoted(
+        self, sent: Sequence[int], added: Sequence[int], lost: tuple[int, ...], was_quoted: tuple[int, ...]
+    ) -> dict[int, Line]:
+        """Those of the unsent lines that a sent one quotes. A new line that does so learns its `repeated`."""
+        unsent = {n: self.lines[n] for n in was_quoted + lost if self.lines[n].hash[0] != SYSTEM}
+        if not unsent:
+            return {}
+        fresh = [n for n in added if self.lines[n].turn == len(self.turns)]
+        quoting = [n for n in sent if n in fresh or self.lines[n].repeated]
+        inside = "\n".join(self.lines[n].text or "" for n in quoting if self.lines[n].hash[0] != RESULT)
+        found = {n: line for n, line in unsent.items() if is_quoted(line.text or "", inside, line.repeated)}
+        if sum(line.chars for line in found.values()) < SHORTEST_QUOTE:
+            return {}
+        earlier = [self.lines[n].text or "" for n in lost if n in unsent]
+        for number in fresh:
+            line = self.lines[number]
+            if "\n" in (text := line.text or "") and line.hash[0] != RESULT:
+                self.lines[number] = replace(line, repeated=repeated_rows(text, earlier))
+        return found
 
     def _chained(
         self, call: Call, parent: int, before: tuple[int, ...], own: tuple[int, ...]
@@ -239,14 +282,14 @@ class _Builder:
         self, digest: str, role: str, messages: tuple[Message, ...], chars: int, is_foreign: bool = False
     ) -> int:
         self._by_hash[digest].append(len(self.lines))
-        self.lines.append(
-            Line(digest, role, message_text(*messages), chars, len(self.turns), is_foreign, messages)
-        )
+        self._uses |= tool_uses(messages)
+        results = (result.id for message in messages for result in message.results)
+        answers = {wanted: self._uses[wanted] for wanted in results if wanted in self._uses}
+        text = message_text(*messages)
+        self.lines.append(Line(digest, role, text, chars, len(self.turns), is_foreign, messages, answers))
         return len(self.lines) - 1
 
     def _relation(self, call: Call, parent: int | None, sent: tuple[int, ...]) -> Relation:
-        if call.purpose:
-            return "side"
         siblings = self._children[parent]
         if twin := next((turn for turn in reversed(siblings) if turn.sent[-1:] == sent[-1:]), None):
             return "retry" if twin.call.outcome != "ok" or call.retry_count else "regeneration"

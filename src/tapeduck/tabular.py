@@ -8,6 +8,9 @@ from typing import Any
 from tapeduck.terminal import csv_text
 from tapeduck.wire.jsontext import as_json, jsonable
 
+EXCEL_MARK = "\ufeff"
+"""Without this byte order mark, Excel reads a CSV file in the system's old code page. ASCII needs none."""
+
 
 def as_json_object(columns: Sequence[str], types: Sequence[str], row: Sequence[Any]) -> str:
     """JSON columns are nested, not quoted. A repeated column name gets a number, so no value is lost."""

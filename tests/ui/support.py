@@ -116,3 +116,21 @@ def shop():
         "filler": [chat([user(f"Filler {n}")], meta={"conversation": f"filler-{n}"}) for n in range(55)],
     }
     return {name: list(exchanges) for name, exchanges in groups.items()}
+
+
+def recorded(line, **fields):
+    """An exchange from a line of the corpus."""
+    return traffic.exchange(
+        line["request"].encode(),
+        line["response"].encode(),
+        path=line["path"],
+        status=line["status"],
+        response_headers=(("Content-Type", line["content_type"]),),
+        **fields,
+    )
+
+
+def turns_of(page):
+    """Each turn of a conversation's page, as a page of its own."""
+    turns = page.html.split('<section class="turn"')[1:]
+    return [Page(page.status, page.headers, f"<section{turn}".encode()) for turn in turns]

@@ -1,35 +1,21 @@
 """The page in the system's Chromium. Any console error, dialog or unexpected request fails a test."""
 
-import os
 import re
-import shutil
 from urllib.parse import urlencode, urlsplit
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support import traffic
 from tests.ui.support import HOSTILE, ODD_ID
 
-_OFFLINE = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-]
+_SPILLED = """all => all.filter(one => {
+    const own = one.getBoundingClientRect();
+    const room = (one.closest("td, .card") ?? document.body).getBoundingClientRect();
+    return own.left < room.left || own.right > Math.min(room.right, innerWidth);
+}).map(one => one.textContent)"""
 
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if path is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("there is no Chromium on PATH")
-    with sync_playwright() as playwright:
-        started = playwright.chromium.launch(executable_path=path, args=[*_OFFLINE, "--disable-gpu"])
-        yield started
-        started.close()
 
 
 @pytest.fixture
@@ -150,3 +136,48 @@ def test_a_browser_gives_the_token_once(browser, archive, start):
         page.keyboard.press("Enter")
         page.get_by_role("link", name="Private words").click()
         expect(page.get_by_text("What the model saw")).to_be_visible()
+
+
+def test_back_after_signing_in_lands_on_a_page(browser, archive, start):
+    traffic.record(archive, [traffic.chat([traffic.user("Private words")])])
+    server = start("ui", env={"TAPEDUCK_UI_TOKEN": "0123456789abcdef"})
+    with browser.new_page() as page:
+        page.goto(server.url + "/calls")
+        for token, words in (("a wrong one", "That is not the token"), ("0123456789abcdef", "Private words")):
+            page.get_by_label("Token").fill(token)
+            with page.expect_navigation():
+                page.keyboard.press("Enter")
+            expect(page.get_by_text(words)).to_be_visible()
+        while page.go_back():
+            expect(page.get_by_role("link", name="Private words")).to_be_visible()
+        assert page.url == "about:blank"
+
+
+def test_a_phone_shows_all_of_a_run_a_report_and_a_finding(browser, site, agent_site, run):
+    def spilled():
+        return page.locator("svg text, .state, .gates .badge").evaluate_all(_SPILLED)
+
+    with browser.new_page(viewport={"width": 390, "height": 800}) as page:
+        for one in (site, agent_site):
+            for address in ("/runs", f"/runs/{one.run_id}"):
+                page.goto(one.server.url + address)
+                assert spilled() == [], address
+        for name in ("boss", "flat", "parallel", "pictures"):
+            page.goto(f"{agent_site.server.url}/conversation?id={name}&fact=e")
+            assert page.evaluate("document.documentElement.scrollWidth") <= 390, name
+        page.goto(site.server.url + "/findings?kind=history_clipped")
+        expect(page.locator(".gist").get_by_text("forgetful, turn 4")).to_be_visible()
+
+        page.set_content(run("report", "--format", "html", *agent_site.flags, status=None).stdout)
+        assert page.locator("svg text").count() == 4
+        assert spilled() == []
+        assert page.locator(".text").first.bounding_box()["width"] > 330
+
+
+def test_a_timeline_leads_into_a_folded_sub_agent(browser, agent_site):
+    with browser.new_page() as page:
+        page.goto(agent_site.server.url + "/conversation?id=boss")
+        said = page.locator(".said", has_text="Three tents.")
+        expect(said).to_be_hidden()
+        page.get_by_role("link", name="› › sub-agent").click()
+        expect(said).to_be_in_viewport()

@@ -1,6 +1,7 @@
 import csv
 import http.client
 import io
+import subprocess
 from contextlib import closing
 from urllib.parse import urlencode, urlsplit
 
@@ -9,7 +10,7 @@ import pytest
 from tapeduck.store.locks import FileLock
 from tapeduck.ui.pages.sql import EXAMPLES
 from tests.support import traffic
-from tests.support.processes import is_alive, wait_for
+from tests.support.processes import TAPEDUCK, is_alive, wait_for
 from tests.ui.support import get
 
 ENDLESS = "SELECT sum(hash(range)) FROM range(1000000000000)"
@@ -86,3 +87,18 @@ def test_a_query_blocks_no_page_and_outlives_nobody(archive, start, ending):
         assert len(get(server, "/calls").rows) == 1
         visitor.close() if ending == "the visitor leaves" else server.kill()
         wait_for(lambda: not is_alive(child), timeout=30)
+
+
+def test_a_syntax_error_is_shown_on_its_line(site):
+    page = get(site.server, "/sql", q="SELECT '会話', 1\nFROM calls\nWHERE turn = = 2", status=400)
+    assert "\nLINE 3: WHERE turn = = 2\n" + " " * len("LINE 3: WHERE turn = ") + "^" in page.html
+
+
+def test_a_csv_file_tells_excel_that_it_is_utf_8(site, tmp_path):
+    query, expected = "SELECT '会話' AS word", ["\ufeffword", "会話"]
+    assert get(site.server, "/sql", q=query, format="csv").html.split() == expected
+    command = [*TAPEDUCK, "sql", query, "--format", "csv", "--archive", site.archive.folder.root]
+    with (tmp_path / "words.csv").open("wb") as file:
+        subprocess.run(command, stdout=file, check=True)
+    assert (tmp_path / "words.csv").read_bytes().decode().split() == expected
+    assert subprocess.run(command, capture_output=True).stdout.decode() == "word\n会話\n"

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from tests.support import corpus, traffic
-from tests.ui.support import HOSTILE, ODD_ID, get
+from tests.ui.support import HOSTILE, ODD_ID, get, recorded
 
 
 def call_ids(site, name):
@@ -46,7 +46,9 @@ def test_each_bar_of_the_overview_leads_to_as_many_calls_as_it_shows(site):
     ],
 )
 def test_filters_choose_calls(site, query, name):
-    assert get(site.server, "/calls", **query).rows == [f"/calls/{one}" for one in call_ids(site, name)[::-1]]
+    followed = f"?q={query['q']}" if "q" in query else ""
+    expected = [f"/calls/{one}{followed}" for one in call_ids(site, name)[::-1]]
+    assert get(site.server, "/calls", **query).rows == expected
 
 
 @pytest.mark.parametrize("view", ["calls", "conversations"])
@@ -218,16 +220,7 @@ def test_a_file_that_is_no_archive_is_explained(start, tmp_path):
 
 def test_real_traffic_can_be_read(archive, start, provider_exchanges, agent_conversations):
     kinds = {(e["provider"], e["path"], e["content_type"], e["status"]): e for e in provider_exchanges}
-    exchanges = [
-        traffic.exchange(
-            e["request"].encode(),
-            e["response"].encode(),
-            path=e["path"],
-            status=e["status"],
-            response_headers=(("Content-Type", e["content_type"]),),
-        )
-        for e in list(kinds.values())[::2]
-    ]
+    exchanges = [recorded(line) for line in list(kinds.values())[::2]]
     agent = itertools.starmap(traffic.chat, corpus.turns(agent_conversations[0]))
     ids = traffic.record(archive, [*exchanges, *agent])
     server = start("ui")

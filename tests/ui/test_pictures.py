@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tapeduck.diagnose.explain.loading import load_tree
+from tapeduck.matches import around
 from tapeduck.ui import chat, pictures
 from tapeduck.ui.pages.overview import Timeline
-from tapeduck.ui.rendering import around, marked, money
+from tapeduck.ui.rendering import marked, money
 from tests.support import traffic
 from tests.ui.support import talk
 

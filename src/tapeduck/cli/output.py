@@ -2,9 +2,13 @@
 
 import csv
 import io
+import os
+import stat
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import IO, Any, cast
 
 from rich import box
@@ -13,7 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from tapeduck.tabular import as_csv_cell, as_display_text, as_json_object
+from tapeduck.tabular import EXCEL_MARK, as_csv_cell, as_display_text, as_json_object
 from tapeduck.terminal import printable
 
 TABLE_ROWS = 1000
@@ -87,12 +91,7 @@ def write_rows(
     if form == "table":
         _write_table(columns, types, rows)
     elif form == "csv":
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(map(as_csv_cell, columns))
-        cells = ([as_csv_cell(value) for value in row] for row in rows)
-        writer.writerows(
-            ([printable(cell) for cell in row] for row in cells) if sys.stdout.isatty() else cells
-        )
+        _write_csv(columns, rows)
     else:
         count = 0
         for count, row in enumerate(rows, start=1):
@@ -100,6 +99,30 @@ def write_rows(
             print(before + as_json_object(columns, types, row), end="\n" if form == "jsonl" else "")
         if form == "json":
             print("\n]" if count else "[]")
+
+
+def _write_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Only a new file gets Excel's mark: a program behind a pipe would take it for part of the header."""
+    cells: Iterable[list[str]] = ([as_csv_cell(value) for value in row] for row in chain([columns], rows))
+    if sys.stdout.isatty():
+        cells = ([printable(cell) for cell in row] for row in cells)
+    if not _is_new_file(sys.stdout):
+        csv.writer(sys.stdout, lineterminator="\n").writerows(cells)
+        return
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="backslashreplace", newline="") as spool:
+        csv.writer(spool, lineterminator="\n").writerows(cells)
+        spool.seek(0)
+        sys.stdout.write("" if all(map(str.isascii, spool)) else EXCEL_MARK)
+        spool.seek(0)
+        sys.stdout.writelines(spool)
+
+
+def _is_new_file(stream: IO[str]) -> bool:
+    try:
+        status = os.fstat(stream.fileno())
+    except io.UnsupportedOperation:
+        return False
+    return stat.S_ISREG(status.st_mode) and not status.st_size
 
 
 def _write_table(columns: Sequence[str], types: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

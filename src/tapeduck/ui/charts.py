@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tapeduck.ui.rendering import compact
 
 _ROUND_TOPS = (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10)
 _LETTER_WIDTH = 2.4
 """In percent of the width, like every place along a chart."""
-_LONGEST_LABEL = 8
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,8 @@ class Label:
     place: float
     text: str
     has_room: bool = True
+    title: str = ""
+    """What a shortened text stands for."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +57,9 @@ def spaced(labels: Sequence[Label]) -> list[Label]:
     """Where labels crowd, the later ones get the room."""
     edge, placed = math.inf, []
     for label in sorted(labels, key=lambda label: -label.place):
-        has_room = label.place <= edge - _LETTER_WIDTH * min(len(label.text), _LONGEST_LABEL)
+        has_room = label.place <= edge - _LETTER_WIDTH * len(label.text)
         edge = label.place if has_room else edge
-        placed.append(Label(label.place, label.text, has_room))
+        placed.append(replace(label, has_room=has_room))
     return placed[::-1]
 
 

@@ -1,61 +1,22 @@
 """One branch of a conversation as a chat, with each message once. Pure."""
 
-from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 
+from tapeduck.diagnose.explain.asides import Aside, Asides, host_of, nested_under
 from tapeduck.diagnose.explain.tree import Tree, Turn
 from tapeduck.store.records import Call
-from tapeduck.wire.meaning import REPLY, RESULT, SYSTEM, USER
-from tapeduck.wire.message import (
-    Media,
-    Message,
-    Opaque,
-    Part,
-    Reasoning,
-    Text,
-    ToolResult,
-    ToolUse,
-    as_plain_text,
-)
-from tapeduck.wire.stored import restore
+from tapeduck.ui.bubbles import Bubble, choice_bubbles, line_bubble
+from tapeduck.ui.waterfall import Spending, Waterfall, waterfalls
 
-_LONGEST = 50_000
-_STYLES = {SYSTEM: "system", USER: "user", RESULT: "result"}
-_PARALLEL_CALLS = 64
-"""How far back a result's call is looked for."""
-
-
-@dataclass(frozen=True)
-class Block:
-    """A part of a message, ready to be shown."""
-
-    label: str | None
-    """None for words that are said. Anything else is folded, under this label."""
-    text: str
-    name: str = ""
-    left_out: int = 0
-    """How many characters are too many for a page."""
-
-
-@dataclass(frozen=True)
-class Bubble:
-    """A message, ready to be shown."""
-
-    number: int
-    role: str
-    style: str
-    blocks: Sequence[Block] | None
-    """None where its text was not kept."""
-    chars: int
-    badge: str | None = None
+_DEEPEST_NESTING = 6
+"""Sub-agents below this are listed side by side, for each level takes from the width of the page."""
 
 
 @dataclass(frozen=True)
 class TurnView:
-    """What one turn brought."""
+    """What one call brought."""
 
     turn: Turn
     before: Call | None
@@ -64,8 +25,27 @@ class TurnView:
     asked: Sequence[Bubble]
     answered: Sequence[Bubble]
     restored: int
-    """How many messages came back that are shown further up."""
-    side_calls: Sequence[Call]
+    """How many messages came back that are shown elsewhere."""
+    asides: Sequence["AsideView"]
+    waterfall: Waterfall | None
+
+    def with_nested(self) -> list["TurnView"]:
+        return [self, *(view for aside in self.asides for view in aside.with_nested())]
+
+
+@dataclass(frozen=True)
+class AsideView:
+    """A side call, or a sub-agent."""
+
+    name: str
+    views: Sequence[TurnView]
+
+    def with_nested(self) -> list[TurnView]:
+        return [inner for view in self.views for inner in view.with_nested()]
+
+    @property
+    def spending(self) -> Spending:
+        return Spending.of([view.turn.call for view in self.with_nested()])
 
 
 def children_of(tree: Tree) -> dict[int | None, list[int]]:
@@ -86,9 +66,13 @@ def heirs_of(tree: Tree) -> dict[int, int]:
     return heirs
 
 
-def branch_through(tree: Tree, index: int | None) -> list[int]:
-    """The latest branch if this turn is on it, else the longest one that it is on."""
+def branch_through(tree: Tree, index: int | None, asides: Asides | None = None) -> list[int]:
+    """The latest branch if this turn is on it, else the longest one that it is on.
+
+    A side call or a sub-agent is on the branch of the turn that it serves.
+    """
     latest = tree.path(tree.latest())
+    index = index if index is None or asides is None else host_of(asides, index)
     if index is None or index in latest:
         return latest
     heirs = heirs_of(tree)
@@ -97,109 +81,58 @@ def branch_through(tree: Tree, index: int | None) -> list[int]:
     return tree.path(index)
 
 
-def turn_views(tree: Tree, path: Sequence[int]) -> list[TurnView]:
-    children, asides = children_of(tree), _side_calls(tree, path)
-    shown: set[int] = set()
-    found = []
-    for index in path:
-        turn = tree.turns[index]
-        new = [number for number in turn.added if number not in shown]
-        shown.update(new, turn.reply)
-        siblings = [index] if turn.relation == "side" else children[turn.parent]
-        found.append(
-            TurnView(
-                turn=turn,
-                before=None if turn.parent is None else tree.turns[turn.parent].call,
-                siblings=[tree.turns[sibling].call for sibling in siblings],
-                asked=[line_bubble(tree, turn, number) for number in new],
-                answered=[line_bubble(tree, turn, number) for number in turn.reply],
-                restored=len(turn.added) - len(new),
-                side_calls=asides[index],
-            )
+def turn_views(tree: Tree, asides: Asides, path: Sequence[int]) -> list[TurnView]:
+    return _Chat(tree, asides, path).views()
+
+
+class _Chat:
+    def __init__(self, tree: Tree, asides: Asides, path: Sequence[int]) -> None:
+        self._tree, self._asides, self._path = tree, asides, path
+        self._children, self._waterfalls = children_of(tree), waterfalls(tree, asides, path)
+        # The conversation has the first claim on a message, though a side call may have sent it earlier.
+        self._homes: dict[int, int] = {}
+        for index in path:
+            self._claim(index)
+
+    def views(self) -> list[TurnView]:
+        """Where no call is a turn, all but those of the path stand under its end."""
+        served: dict[int, Sequence[Aside]] = {index: self._asides.get(index, ()) for index in self._path}
+        unserving = [aside for aside in self._asides.get(None, ()) if self._path[-1] not in aside.turns]
+        served[self._path[-1]] = [*served[self._path[-1]], *unserving]
+        return [self._view(index, served[index], 1) for index in self._path]
+
+    def _claim(self, index: int) -> None:
+        turn = self._tree.turns[index]
+        for number in (*turn.added, *turn.reply):
+            self._homes.setdefault(number, index)
+
+    def _view(self, index: int, asides: Sequence[Aside], depth: int) -> TurnView:
+        self._claim(index)
+        turns, turn = self._tree.turns, self._tree.turns[index]
+        new = [number for number in turn.added if self._homes[number] == index]
+        siblings = [index] if turn.relation == "side" else self._children[turn.parent]
+        has_choices = len(turn.call.reply_hashes) > 1 and not turn.call.protocol.has_itemised_replies
+        return TurnView(
+            turn=turn,
+            before=None if turn.parent is None else turns[turn.parent].call,
+            siblings=[turns[sibling].call for sibling in siblings],
+            asked=[self._bubble(turn, number) for number in new],
+            answered=[self._bubble(turn, number) for number in turn.reply]
+            + (choice_bubbles(turn.call)[1:] if has_choices else []),
+            restored=len(turn.added) - len(new),
+            asides=[self._aside_view(aside, depth) for aside in asides],
+            waterfall=self._waterfalls.get(index),
         )
-    return found
 
+    def _aside_view(self, aside: Aside, depth: int) -> AsideView:
+        if depth < _DEEPEST_NESTING:
+            views = [self._view(at, self._asides.get(at, ()), depth + 1) for at in aside.turns]
+        else:
+            below = [inner for at in aside.turns for _, inner, _ in nested_under(self._asides, at)]
+            views = [self._view(at, (), depth) for at in sorted([*aside.turns, *below])]
+        return AsideView(aside.name, views)
 
-def line_bubble(tree: Tree, turn: Turn, number: int) -> Bubble:
-    line = tree.lines[number]
-    badge = "foreign" if line.is_foreign else "summary" if number in turn.summary else None
-    earlier = (
-        (tree.lines[n] for n in reversed(turn.sent[: turn.sent.index(number)]))
-        if line.hash[0] == RESULT and number in turn.sent
-        else ()
-    )
-    names = tool_names(message for before in islice(earlier, _PARALLEL_CALLS) for message in before.messages)
-    return _bubble(number, line.role, line.hash[0], line.messages, line.chars, names, badge)
-
-
-def request_bubbles(call: Call) -> list[Bubble]:
-    typed = [restore(call.protocol, stored) for stored in call.messages]
-    names = tool_names(filter(None, typed))
-    return [
-        _bubble(at, stored.role, stored.hash[0], [message] if message else [], stored.chars, names)
-        for at, (stored, message) in enumerate(zip(call.messages, typed, strict=True))
-    ]
-
-
-def reply_bubbles(call: Call) -> list[Bubble]:
-    choices = call.reply().choices
-    numbered = [(at, message) for at, choice in enumerate(choices) for message in choice]
-    names = tool_names(message for _, message in numbered)
-    return [
-        _bubble(number, "assistant", REPLY, [message], 0, names, "choice" if at else None)
-        for number, (at, message) in enumerate(numbered)
-    ]
-
-
-def tool_names(messages: Iterable[Message]) -> dict[str | None, str]:
-    """By the id of each tool use. Of two with one id, the first is meant."""
-    uses = [part for message in messages for part in message.parts if isinstance(part, ToolUse)]
-    return {use.id: use.name or "" for use in reversed(uses)}
-
-
-def _bubble(
-    number: int,
-    role: str,
-    voice: str,
-    messages: Sequence[Message],
-    chars: int,
-    names: dict[str | None, str],
-    badge: str | None = None,
-) -> Bubble:
-    style, names = _STYLES.get(voice, "assistant"), names | tool_names(messages)
-    parts = [part for message in messages for part in message.readable_parts]
-    blocks = [_block(part, role if style == "system" else None, names) for part in parts]
-    return Bubble(number, role, style, blocks if messages else None, chars, badge)
-
-
-def _block(part: Part, words_label: str | None, names: dict[str | None, str]) -> Block:
-    label: str | None = type(part).__name__.lower()
-    text, name = as_plain_text(part), ""
-    match part:
-        case Text():
-            label = words_label
-        case Reasoning():
-            text = text or "The provider gives it only encrypted."
-        case ToolUse():
-            label = "hosted tool call" if part.kind == "hosted" else "tool call"
-            text, name = part.arguments or "", ".".join(filter(None, [part.namespace, part.name]))
-        case ToolResult():
-            label, name = (
-                "tool error" if part.is_error else "tool result",
-                names.get(part.id) or part.id or "",
-            )
-        case Media():
-            label = part.kind
-        case Opaque():
-            label = part.kind
-    return Block(label, text[:_LONGEST], name, max(len(text) - _LONGEST, 0))
-
-
-def _side_calls(tree: Tree, path: Sequence[int]) -> dict[int, list[Call]]:
-    """Each goes after the turn that came last before it."""
-    starts = [tree.turns[index].call.started_at for index in path]
-    found: dict[int, list[Call]] = defaultdict(list)
-    for index, turn in enumerate(tree.turns):
-        if turn.relation == "side" and index != path[-1]:
-            found[path[max(bisect_right(starts, turn.call.started_at) - 1, 0)]].append(turn.call)
-    return found
+    def _bubble(self, turn: Turn, number: int) -> Bubble:
+        line = self._tree.lines[number]
+        badge = "foreign" if line.is_foreign else "summary" if number in turn.summary else None
+        return line_bubble(line, number, self._tree.turns[line.turn].call.call_id, badge)

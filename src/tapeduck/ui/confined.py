@@ -25,7 +25,7 @@ from duckdb import DuckDBPyConnection
 from tapeduck.store.db import database
 from tapeduck.store.errors import TapeduckError
 from tapeduck.store.folder import Folder
-from tapeduck.tabular import as_csv_cell, as_display_text
+from tapeduck.tabular import EXCEL_MARK, as_csv_cell, as_display_text
 from tapeduck.terminal import csv_text
 
 MOST_ROWS = 500
@@ -34,6 +34,7 @@ OUT_OF_MEMORY = "The query needs more memory than the console allows. `tapeduck 
 _DUCKDB_MEMORY = "1GB"
 _PROCESS_BYTES = 2 << 30
 _LONGEST_CELL = 2000
+_QUOTED_CHARS = 60
 _MOST_SHOWN_CHARS = 2_000_000
 _MOST_CSV_CHARS = 100_000_000
 
@@ -63,8 +64,7 @@ def main() -> None:
     except (MemoryError, duckdb.OutOfMemoryException):
         answer = QueryOutcome(error=OUT_OF_MEMORY)
     except (duckdb.Error, TapeduckError, ArithmeticError, ValueError, RecursionError) as error:
-        # DuckDB ends by quoting the statement, which is ours and would only confuse.
-        answer = QueryOutcome(error=str(error).partition("\n\nLINE 1: FROM query(")[0][:_LONGEST_CELL])
+        answer = QueryOutcome(error=_complaint(error))
     signal.setitimer(signal.ITIMER_REAL, 0)
     sys.stdout.buffer.write(msgspec.msgpack.encode(answer))
 
@@ -80,7 +80,10 @@ def _answer(job: Query) -> QueryOutcome:
         _confine(connection, folder)
         signal.setitimer(signal.ITIMER_REAL, job.seconds)
         began = time.perf_counter()
-        cursor = connection.execute("FROM query(?)", [job.sql])
+        try:
+            cursor = connection.execute("FROM query(?)", [job.sql])
+        except duckdb.ParserException as error:
+            raise TapeduckError(_complaint(error) + _faulty_line(connection, job.sql)) from None
         columns, types = ([str(column[part]) for column in cursor.description] for part in (0, 1))
         rows = iter(cursor.fetchone, None)
         if job.as_csv:
@@ -88,6 +91,26 @@ def _answer(job: Query) -> QueryOutcome:
         shown = list(_shown(rows))
         has_more = next(rows, None) is not None
         return QueryOutcome(columns, types, shown, has_more, 1000 * (time.perf_counter() - began))
+
+
+def _complaint(error: Exception) -> str:
+    """DuckDB ends by quoting the statement, which is ours and would only confuse."""
+    return str(error).partition("\n\nLINE 1: FROM query(")[0][:_LONGEST_CELL]
+
+
+def _faulty_line(connection: DuckDBPyConnection, sql: str) -> str:
+    """The visitor's line with a caret under the fault. `query()` itself does not say where that is."""
+    [(position,)] = connection.execute(
+        "SELECT json_serialize_sql(?::VARCHAR) ->> 'position'", [sql]
+    ).fetchall()
+    if position is None:
+        return ""
+    *above, start = sql[: int(position)].split("\n")
+    rest = sql[int(position) :].partition("\n")[0]
+    lead = f"LINE {len(above) + 1}: {'…' * (len(start) > _QUOTED_CHARS)}{start[-_QUOTED_CHARS:]}".expandtabs(
+        1
+    )
+    return f"\n\n{lead}{rest[:_QUOTED_CHARS]}\n{' ' * len(lead)}^"
 
 
 def _confine(connection: DuckDBPyConnection, folder: Folder) -> None:
@@ -126,7 +149,8 @@ def _as_csv(columns: list[str], rows: Iterator[tuple[Any, ...]]) -> bytes:
         size += writer.writerow(map(as_csv_cell, row))
         if size > _MOST_CSV_CHARS:
             raise TapeduckError("The file would be over 100 MB. `tapeduck sql --format csv` has no limit.")
-    return text.getvalue().encode(errors="backslashreplace")
+    whole = text.getvalue()
+    return (EXCEL_MARK * (not whole.isascii()) + whole).encode(errors="backslashreplace")
 
 
 if __name__ == "__main__":

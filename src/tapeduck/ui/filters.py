@@ -1,6 +1,7 @@
 """From the parameters of an address to a `Selection`. No text of a visitor's is ever run as SQL."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from datetime import datetime
 from typing import get_args
 
@@ -9,6 +10,34 @@ from tapeduck.store.records import Outcome
 from tapeduck.store.selection import Selection, parse_when
 
 OUTCOMES = {"failed": "outcome != 'ok'"} | {name: f"outcome = '{name}'" for name in get_args(Outcome)}
+
+
+@dataclass(frozen=True)
+class Paging:
+    """Numbered pages. A number past the end gives the last page."""
+
+    asked: int
+    total: int
+    size: int
+
+    @classmethod
+    def of(cls, query: Mapping[str, str], total: int, size: int) -> "Paging":
+        text = query.get("page", "1")
+        if not (text.isdecimal() and len(text) < 9 and int(text) > 0):
+            raise UsageError(f"The page {text!r} is not a number from 1 up.")
+        return cls(int(text), total, size)
+
+    @property
+    def last(self) -> int:
+        return max(-(-self.total // self.size), 1)
+
+    @property
+    def page(self) -> int:
+        return min(self.asked, self.last)
+
+    @property
+    def skipped(self) -> int:
+        return (self.page - 1) * self.size
 
 
 def selection_of(query: Mapping[str, str]) -> Selection:

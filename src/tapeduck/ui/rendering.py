@@ -3,8 +3,9 @@
 Every value is escaped, and its control codes are shown as escapes. `marked` alone makes markup.
 """
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from decimal import Decimal
 from functools import cache
@@ -15,8 +16,10 @@ import msgspec
 from markupsafe import Markup
 
 from tapeduck.diagnose.findings import KINDS
+from tapeduck.matches import around, finder
 from tapeduck.replay.diff.verdict import VERDICTS
 from tapeduck.replay.report import wording
+from tapeduck.reply_sections import sections_of
 from tapeduck.store.ids import short_id
 from tapeduck.terminal import count_of, excerpt, printable, size_of
 from tapeduck.ui.commands import first_steps
@@ -24,6 +27,9 @@ from tapeduck.ui.visit import url
 from tapeduck.wire.jsontext import as_json
 
 UNKNOWN = "–"
+
+_COMMIT = re.compile(r"[0-9a-f]{12,}")
+_LONGEST_GLIMPSED = 5000
 
 
 def render(template: str, values: Mapping[str, Any]) -> str:
@@ -73,9 +79,26 @@ def indented(text: str) -> str:
         return text
 
 
-def finder(wanted: str) -> re.Pattern[str]:
-    """Matches in any case, and across any white space."""
-    return re.compile("(" + r"\s+".join(map(re.escape, wanted.split())) + ")", re.IGNORECASE)
+def glimpse(text: str) -> str:
+    """JSON as its names and values alone, so that a line has room for what matters."""
+    if len(text) > _LONGEST_GLIMPSED or not text.startswith(("{", "[")):
+        return text
+    try:
+        return ", ".join(_leaves(json.loads(text, parse_float=str, parse_int=str), None)) or text
+    except (ValueError, RecursionError):
+        return text
+
+
+def shortened(name: str, length: int) -> str:
+    """Versions and models mostly differ at the end, so the middle goes. A commit is known by its start."""
+    if len(name) > length and _COMMIT.fullmatch(name):
+        return name[: min(length, 10)]
+    head = length // 3
+    return name if len(name) <= length else f"{name[:head]}…{name[head + 1 - length :]}"
+
+
+def has(text: str, wanted: str | None) -> bool:
+    return bool(wanted and finder(wanted).search(text))
 
 
 def marked(text: str, wanted: str | None) -> Markup:
@@ -84,15 +107,6 @@ def marked(text: str, wanted: str | None) -> Markup:
         Markup("<mark>{}</mark>").format(printable(part)) if at % 2 else printable(part)
         for at, part in enumerate(parts)
     )
-
-
-def around(text: str, wanted: str | None, length: int = 160, lead_in: int = 40) -> str:
-    """An excerpt that starts at a word a little before the first match."""
-    found = finder(wanted).search(text) if wanted else None
-    start = max(found.start() - lead_in, 0) if found else 0
-    if found and start:
-        start = text.find(" ", start - 1, found.start()) + 1 or start
-    return "…" * bool(start) + excerpt(text[start:], length)
 
 
 @cache
@@ -106,12 +120,21 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=_written,
     )
-    filters = [number, money, duration, moment, indented, marked, around]
-    filters += [excerpt, short_id, count_of, size_of, as_json]
+    filters = [number, money, duration, moment, indented, marked, around, glimpse, shortened, has]
+    filters += [excerpt, short_id, count_of, size_of, as_json, sections_of]
     environment.filters |= {function.__name__: function for function in filters}
     environment.globals |= {"url": url, "wording": wording, "KINDS": KINDS, "VERDICTS": VERDICTS}
     environment.globals["first_steps"] = first_steps
     return environment
+
+
+def _leaves(value: Any, name: str | None) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from (leaf for key, item in value.items() for leaf in _leaves(item, key))
+    elif isinstance(value, list):
+        yield from (leaf for at, item in enumerate(value) for leaf in _leaves(item, None if at else name))
+    else:
+        yield (f"{name}: " if name else "") + (value if isinstance(value, str) else json.dumps(value))
 
 
 def _written(value: Any) -> Any:

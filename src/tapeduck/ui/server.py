@@ -17,12 +17,12 @@ from tapeduck.store.db.database import Busy
 from tapeduck.store.errors import TapeduckError, UsageError
 from tapeduck.ui import guards
 from tapeduck.ui.console import Console
-from tapeduck.ui.pages import call, conversation, lists, overview, runs, sql
+from tapeduck.ui.pages import call, conversation, lists, overview, run, runs, sql
 from tapeduck.ui.reader import Reader
 from tapeduck.ui.rendering import render
-from tapeduck.ui.visit import WELCOME, Download, NotFound, View, Visit
+from tapeduck.ui.visit import WELCOME, Answer, Download, Image, NotFound, View, Visit
 
-Page = Callable[[Visit], View | Download]
+Page = Callable[[Visit], Answer]
 
 _PAGES: dict[str, Page] = {
     "/": overview.overview,
@@ -31,9 +31,10 @@ _PAGES: dict[str, Page] = {
     "/calls": lists.calls,
     "/calls/{id}": call.call,
     "/calls/{id}/{side:request|response}": call.body,
+    "/calls/{id}/images/{digest}": call.image,
     "/findings": lists.findings,
     "/runs": runs.runs,
-    "/runs/{id}": runs.run,
+    "/runs/{id}": run.run,
 }
 _ASSETS = {"style.css": "text/css", "page.js": "text/javascript", "duck.svg": "image/svg+xml"}
 _STATUSES = {NotFound: 404, UsageError: 400, Busy: 503}
@@ -83,7 +84,7 @@ async def serve(app: web.Application, listener: socket.socket, on_ready: Callabl
 async def _show(page: Page, request: web.Request) -> web.Response:
     visit = _visit(request)
 
-    def read(archive: Archive) -> View | Download:
+    def read(archive: Archive) -> Answer:
         return page(replace(visit, archive=archive)) if archive.folder.database.exists() else WELCOME
 
     return await asyncio.to_thread(_respond, request, await request.app[_READER].read(read))
@@ -127,7 +128,9 @@ def _visit(request: web.Request) -> Visit:
     return Visit(request.app[_READER].archive, text(request.path), query, parts)
 
 
-def _respond(request: web.Request, result: View | Download) -> web.Response:
+def _respond(request: web.Request, result: Answer) -> web.Response:
+    if isinstance(result, Image):
+        return web.Response(body=result.body, content_type=result.media_type)
     if isinstance(result, Download):
         disposition = {"Content-Disposition": f'attachment; filename="{result.name}"'}
         return web.Response(body=result.body, content_type="application/octet-stream", headers=disposition)

@@ -53,6 +53,13 @@ class Download:
     body: bytes
 
 
+@dataclass(frozen=True)
+class Image:
+    media_type: str
+    body: bytes
+
+
+Answer = View | Download | Image
 WELCOME = View("welcome")
 
 

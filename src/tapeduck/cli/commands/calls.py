@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tapeduck.store.selection import Selection
 
 _LISTED = 25
+_LEAD_IN = 12
 
 
 @click.command("calls")
@@ -21,8 +22,11 @@ _LISTED = 25
 def command(site: Site, selection: "Selection", text: str | None, form: str) -> None:
     """List calls, or search them for TEXT.
 
-    TEXT is looked for, in any case, in messages, replies, tool calls and errors. The table shows
-    the latest 25 unless --limit says otherwise; the other formats give every column of every call.
+    TEXT is looked for, in any case, in messages, replies, reasoning, refusals, tool calls, their
+    output and errors. It may also be a call's id, a response id or a request id.
+
+    The table shows the latest 25 unless --limit says otherwise; the other formats give every
+    column of every call.
     """
     from tapeduck.cli.output import note, write_rows
 
@@ -45,13 +49,15 @@ def _print_table(archive: "Archive", selection: "Selection") -> None:
     from rich.text import Text
 
     from tapeduck.cli.output import console, table
+    from tapeduck.matches import answer_of, around, find_match
     from tapeduck.store.ids import short_id
     from tapeduck.terminal import excerpt, printable
 
     out = console()
-    rows = []
+    rows, last = [], "found in" if selection.text else "reply"
     for call in archive.calls(selection, bodies=False):
-        tools = ", ".join(f"{made.name}()" for made in call.tool_calls)
+        match = find_match(call, selection.text) if selection.text else None
+        found = match and f"{match.place}: {around(match.text, selection.text, out.width, _LEAD_IN)}"
         rows.append(
             {
                 "call": short_id(call.call_id),
@@ -63,13 +69,13 @@ def _print_table(archive: "Archive", selection: "Selection") -> None:
                 if call.input_tokens is None
                 else f"{call.input_tokens}+{call.output_tokens or 0}",
                 "ms": "" if call.duration_ms is None else f"{call.duration_ms:.0f}",
-                "reply": call.error or call.reply_text or tools,
+                last: found or answer_of(call),
             }
         )
     names = [name for name in rows[0] if out.width >= 120 or name not in ("tokens", "ms")]
     used = sum(max(len(name), *(len(row[name]) for row in rows)) + 2 for name in names[:-1])
     made = table(*names, right=("tokens", "ms"))
     for row in rows:
-        row["reply"] = excerpt(row["reply"], max(12, out.width - used - 1))
+        row[last] = excerpt(row[last], max(12, out.width - used - 1))
         made.add_row(*(Text(row[name]) for name in names), style=None if row["outcome"] == "ok" else "red")
     out.print(made)

@@ -14,16 +14,17 @@ from tapeduck.cli.options import Site, format_option, site_options
 def command(site: Site, first: str, second: str, full: bool, form: str) -> None:
     """Compare the inputs of two calls.
 
-    Messages are aligned by what they mean. Parameters, tools, code version, window config,
-    assembly and state are listed where they differ.
+    Messages are aligned by what they mean, with those that the provider held. Parameters, tools,
+    code version, window config, assembly and state are listed where they differ.
     """
     from tapeduck.cli.views.diff import print_diff
     from tapeduck.diagnose.explain.inputs import diff_inputs
+    from tapeduck.diagnose.explain.whole_input import load_inputs
     from tapeduck.wire.jsontext import as_json
 
     archive = site.open()
     calls = archive.call(first), archive.call(second)
-    diff = diff_inputs(*calls)
+    diff = diff_inputs(*calls, load_inputs(archive, *calls))
     if form == "json":
         print(as_json(asdict(diff), indent=2))
     else:

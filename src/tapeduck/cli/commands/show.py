@@ -7,6 +7,7 @@ from tapeduck.cli.options import Site, site_options
 from tapeduck.store.errors import TapeduckError, UsageError
 
 if TYPE_CHECKING:
+    from tapeduck.store.archive import Archive
     from tapeduck.store.records import Call
 
 
@@ -20,7 +21,8 @@ def command(site: Site, wanted: str, request: bool, response: bool, full: bool) 
     """Show a call or a conversation.
 
     A call comes with all that made its input, and its token budget. A conversation is a tree with
-    each message once. ID may be shortened to a unique ending.
+    each message once. ID may be shortened to a unique ending. A call also goes by its response id
+    or request id. Any other text is searched for, and the call that first has it is shown.
     """
     from tapeduck.cli.views.call import print_call
     from tapeduck.cli.views.tree import print_tree
@@ -35,15 +37,34 @@ def command(site: Site, wanted: str, request: bool, response: bool, full: bool) 
         _write_body(call, call.request if request else call.response)
         return
     conversation = archive.find_id("conversation", wanted)
-    if conversation != wanted and (call_id := archive.find_id("call", wanted)):
-        call = archive.call(call_id)
-        print_call(call, window_of(call, archive.pricing.window), load_findings(archive, "call_id", call_id))
-    elif conversation:
+    call_id = None if conversation == wanted else archive.find_id("call", wanted)
+    if conversation and not call_id:
         print_tree(load_tree(archive, conversation), full=full)
-    else:
+        return
+    call = archive.call(call_id or _first_with_text(archive, wanted))
+    parent = next(
+        iter(archive.load([call.parent_call_id] if call.parent_call_id else [], bodies=False)), None
+    )
+    findings = load_findings(archive, "call_id", call.call_id)
+    print_call(call, window_of(call, archive.pricing.window), findings, parent)
+
+
+def _first_with_text(archive: "Archive", text: str) -> str:
+    """Later calls send the text again, so it need only be in one conversation."""
+    from tapeduck.cli.output import note
+    from tapeduck.store.selection import Selection
+
+    sql, values = archive.resolve(Selection(text=text)).query("call_id, conversation_id, started_at")
+    figures = "arg_min(call_id, started_at), count(DISTINCT coalesce(conversation_id, call_id))"
+    [(first, homes)] = archive.query(f"SELECT {figures} FROM ({sql})", values).rows
+    if homes != 1 or not text.strip():
+        found = f"{homes:,} conversations hold" if homes else "no call holds"
         raise UsageError(
-            f"No call or conversation has an id that ends with {wanted!r}. `tapeduck calls` lists them."
+            f"No call or conversation has an id that ends with {text!r}, and {found} that text. "
+            "`tapeduck calls` lists and searches them."
         )
+    note(f"No id ends with {text!r}. This is the first call that holds that text.")
+    return str(first)
 
 
 def _write_body(call: "Call", body: bytes | None) -> None:

@@ -3,29 +3,28 @@
 from collections.abc import Sequence
 
 from rich.padding import Padding
+from rich.table import Table
 from rich.text import Text
 
 from tapeduck.cli.output import console, facts
+from tapeduck.cli.views.block import block_label, block_text
 from tapeduck.cli.views.finding import finding_line
+from tapeduck.diagnose.explain.blocks import ToolUses, blocks_of, tool_uses
 from tapeduck.diagnose.explain.budget import TokenBudget, token_budget
 from tapeduck.diagnose.explain.inputs import tools_by_name
 from tapeduck.diagnose.findings import Finding
 from tapeduck.store.records import Call
 from tapeduck.terminal import printable
-from tapeduck.wire.message import Message, Reasoning, ToolResult, ToolUse, as_plain_text
-from tapeduck.wire.message import Text as TextPart
+from tapeduck.wire.message import Message
 from tapeduck.wire.stored import restore
 
-_MARKS = {
-    TextPart: ("", ""),
-    ToolUse: ("→ ", "cyan"),
-    ToolResult: ("← ", ""),
-    Reasoning: ("(reasoning) ", "dim"),
-}
+_CUT = {"length": ", cut at its limit of tokens", "content_filter": ", cut by a content filter"}
 
 
-def print_call(call: Call, window: int | None = None, findings: Sequence[Finding] = ()) -> None:
-    """`window` is the model's, in tokens."""
+def print_call(
+    call: Call, window: int | None = None, findings: Sequence[Finding] = (), parent: Call | None = None
+) -> None:
+    """`window` is the model's, in tokens. In a chain, only the `parent` has the calls that results answer."""
     out = console()
     counts = {
         "in": call.input_tokens,
@@ -66,6 +65,8 @@ def print_call(call: Call, window: int | None = None, findings: Sequence[Finding
                 ),
                 ("turn", call.turn),
                 ("continues", call.parent_call_id),
+                ("serves", call.caller_call_id),
+                ("response id", call.response_id),
                 ("user", call.user_id),
                 ("code version", call.code_version),
                 ("window", call.window_config),
@@ -82,17 +83,19 @@ def print_call(call: Call, window: int | None = None, findings: Sequence[Finding
             ]
         )
     )
+    uses: ToolUses = {made.id: made for made in parent.tool_calls if made.id} if parent else {}
     for position, message in enumerate(call.messages):
         out.print(Text(f"\n[{position}] {printable(message.role, one_line=True)}", "bold"))
-        typed = restore(call.protocol, message)
-        text = _lines([typed]) if typed else Text(f"({message.chars:,} characters, not kept)", "dim")
-        out.print(
-            Padding(text or Text(f"({printable(message.kind)}, no text)", "dim"), (0, 0, 0, 4), expand=False)
-        )
+        if typed := restore(call.protocol, message):
+            out.print(_indented(_parts([typed], uses)))
+            uses = {**uses, **tool_uses([typed])}
+        else:
+            out.print(_indented(Text(f"({message.chars:,} characters, not kept)", "dim")))
+    reason = call.finish_reason
+    ending = f" ({printable(reason, one_line=True)}{_CUT.get(reason, '')})" if reason else ""
     for number, choice in enumerate(call.reply().choices):
-        ending = f" ({printable(call.finish_reason, one_line=True)})" if call.finish_reason else ""
         out.print(Text(f"\nreply {number + 1}" if number else f"\nreply{ending}", "bold green"))
-        out.print(Padding(_lines(choice), (0, 0, 0, 4), expand=False))
+        out.print(_indented(_parts(choice, tool_uses(choice))))
 
 
 def _budget(budget: TokenBudget) -> str:
@@ -118,10 +121,15 @@ def _caveats(call: Call) -> str | None:
     return ", ".join(word for word, holds in found.items() if holds) or None
 
 
-def _lines(messages: Sequence[Message]) -> Text:
-    lines = []
-    for part in (part for message in messages for part in message.readable_parts):
-        sign, style = _MARKS.get(type(part), ("", "dim"))
-        if text := as_plain_text(part):
-            lines.append(Text(printable(sign + text), style))
-    return Text("\n").join(lines)
+def _indented(body: Text | Table) -> Padding:
+    return Padding(body, (0, 0, 0, 4), expand=False)
+
+
+def _parts(messages: Sequence[Message], uses: ToolUses) -> Text | Table:
+    """What a part is stands in a column of its own, where no recorded text can."""
+    blocks = [block for message in messages for block in blocks_of(message, uses)]
+    return (
+        facts((block_label(block), Text(printable(block_text(block)))) for block in blocks)
+        if blocks
+        else Text("(empty)", "dim")
+    )

@@ -30,6 +30,8 @@ def print_diff(calls: Sequence[Call], diff: InputDiff, *, full: bool = False) ->
         )
     if diff.is_identical:
         out.print("\nThe request bodies are identical, byte for byte.")
+    if diff.is_partial:
+        out.print("\nThe provider held a history that was not recorded, so the histories are not compared.")
     width = None if full else max(out.width - 30, 30)
     if diff.settings:
         made = table("differs", "A", "B")

@@ -8,6 +8,7 @@ import jinja2
 from tapeduck.replay.diff.verdict import VERDICTS
 from tapeduck.replay.report import wording
 from tapeduck.replay.report.model import Report
+from tapeduck.reply_sections import sections_of
 from tapeduck.terminal import printable
 
 
@@ -20,7 +21,9 @@ def to_html(report: Report) -> str:
         finalize=_as_text,
     )
     template = environment.from_string((files(__package__) / "report_page.html").read_text(encoding="utf-8"))
-    return template.render(report=report, wording=wording, verdicts=VERDICTS, axis=_axis(report))
+    return template.render(
+        report=report, wording=wording, verdicts=VERDICTS, sections_of=sections_of, axis=_axis(report)
+    )
 
 
 def _as_text(value: Any) -> Any:

@@ -6,8 +6,11 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from tapeduck.cli.output import console, facts
+from tapeduck.cli.views.block import block_label, block_text
 from tapeduck.cli.views.finding import finding_line
-from tapeduck.diagnose.explain.tree import Tree, Turn
+from tapeduck.diagnose.explain.asides import asides_of, nested_under
+from tapeduck.diagnose.explain.blocks import blocks_of
+from tapeduck.diagnose.explain.tree import Line, Tree, Turn
 from tapeduck.diagnose.findings import counted
 from tapeduck.store.ids import short_id
 from tapeduck.terminal import excerpt, printable
@@ -38,10 +41,13 @@ def print_tree(tree: Tree, *, full: bool = False) -> None:
         )
     )
     shown: set[int] = set()
-    for index, depth in _in_order(tree):
-        margin = "│ " * min(depth, _DEEPEST_INDENT)
+    for index, margin, name in _with_asides(tree):
         width = None if full else max(out.width - len(margin) - 26, 20)
-        rows = [Text(), _heading(tree, tree.turns[index]), *_body(tree, tree.turns[index], shown, width)]
+        rows = [
+            Text(),
+            _heading(tree, tree.turns[index], name),
+            *_body(tree, tree.turns[index], shown, width),
+        ]
         wrapped = [
             Text.assemble((margin, "dim"), "    " * (number > 0), part)
             for row in rows
@@ -50,25 +56,38 @@ def print_tree(tree: Tree, *, full: bool = False) -> None:
         out.print(Text("\n").join(wrapped), soft_wrap=True)
 
 
-def _in_order(tree: Tree) -> Iterator[tuple[int, int]]:
-    """Depth first. Side branches come first and are indented, so the longest runs straight down."""
+def _with_asides(tree: Tree) -> Iterator[tuple[int, str, str]]:
+    """Each call, with its margin and its name. A branch has a solid margin, and an aside a dotted one."""
+    asides = asides_of(tree)
+    for index, depth in [*_in_order(tree), (None, 0)]:
+        margin = "│ " * min(depth, _DEEPEST_INDENT)
+        if index is not None:
+            yield index, margin, f"turn {tree.turns[index].call.turn}"
+        for aside, at, level in nested_under(asides, index):
+            step = f", call {aside.turns.index(at) + 1} of {len(aside.turns)}" * (len(aside.turns) > 1)
+            yield at, margin + "  ┊ " * min(level, _DEEPEST_INDENT), aside.name + step
+
+
+def _in_order(tree: Tree) -> Iterator[tuple[int | None, int]]:
+    """The turns, depth first. Branches come first and are indented, so the longest runs straight down."""
     children: dict[int | None, list[int]] = defaultdict(list)
     heights = [0] * len(tree.turns)
     for index, turn in reversed(list(enumerate(tree.turns))):
-        children[turn.parent].append(index)
-        if turn.parent is not None:
-            heights[turn.parent] = max(heights[turn.parent], heights[index] + 1)
+        if turn.relation != "side":
+            is_opening = turn.parent is None or tree.turns[turn.parent].relation == "side"
+            children[None if is_opening else turn.parent].append(index)
+            if turn.parent is not None:
+                heights[turn.parent] = max(heights[turn.parent], heights[index] + 1)
     waiting = [(index, 0) for index in children[None]]
     while waiting:
         index, depth = waiting.pop()
         yield index, depth
-        own = [child for child in children[index] if tree.turns[child].relation != "side"]
-        main = max(own, key=heights.__getitem__, default=None)
+        main = max(children[index], key=heights.__getitem__, default=None)
         waiting += [] if main is None else [(main, depth)]
         waiting += [(child, depth + 1) for child in children[index] if child != main]
 
 
-def _heading(tree: Tree, turn: Turn) -> Text:
+def _heading(tree: Tree, turn: Turn, name: str) -> Text:
     call = turn.call
     before = None if turn.parent is None else tree.turns[turn.parent].call
     notes = [
@@ -79,9 +98,11 @@ def _heading(tree: Tree, turn: Turn) -> Text:
         call.code_version and f"version {call.code_version}"
         if before is None or before.code_version != call.code_version
         else None,
-        call.input_tokens and f"{call.input_tokens:,} tokens",
+        None if call.input_tokens is None else f"{call.input_tokens:,} in",
+        None if call.output_tokens is None else f"{call.output_tokens:,} out",
+        None if call.cost_usd is None else f"${call.cost_usd:.6f}",
+        "cut at its limit" if call.finish_reason == "length" else None,
     ]
-    name = f"turn {call.turn}" if call.turn else f"side call ({call.purpose or call.endpoint})"
     details = printable("  ".join(note for note in notes if note), one_line=True)
     outcome = "" if call.outcome == "ok" else f"  {call.outcome}"
     return Text.assemble((printable(name, one_line=True), "bold"), "  ", (details, "dim"), (outcome, "red"))
@@ -90,22 +111,33 @@ def _heading(tree: Tree, turn: Turn) -> Text:
 def _body(tree: Tree, turn: Turn, shown: set[int], width: int | None) -> Iterator[Text]:
     if turn.lost and turn.relation != "side":
         yield Text(f"  - {'summarised' if turn.summary else 'lost'} {_numbers(turn.lost)}", "red")
+    if turn.quoted:
+        yield Text(f'  " quotes {_numbers(turn.quoted)}', "dim")
     if again := [number for number in turn.added if number in shown]:
         yield Text(f"  + {_numbers(again)}, as above", "dim")
     for number in (*turn.added, *turn.reply):
         if number not in shown:
             shown.add(number)
             line = tree.lines[number]
-            text = "(text not kept)" if line.text is None else line.text
-            role = excerpt(line.role, 12) + " (foreign)" * line.is_foreign
             sign, style = (
                 ("=", "cyan") if number in turn.reply else ("+", "red" if line.is_foreign else "green")
             )
-            yield Text.assemble(
-                (f"  {sign} #{number} {role}", style), " ", excerpt(text, width) if width else printable(text)
-            )
+            for label, text in _parts(line, is_whole=width is None):
+                lead = f"  {sign} #{number} {label}" + " (foreign)" * line.is_foreign
+                yield Text.assemble((lead, style), " ", excerpt(text, width) if width else printable(text))
     for finding in turn.findings:
         yield Text.assemble("  ! ", finding_line(finding))
+
+
+def _parts(line: Line, *, is_whole: bool) -> list[tuple[str, str]]:
+    """A label and a text for each. Where a message quotes the history, only what is new in it."""
+    role = excerpt(line.role, 12)
+    if line.text is None:
+        return [(role, "(text not kept)")]
+    if line.repeated and not is_whole:
+        return [(f"{role} (after quotes)", line.new_text)]
+    blocks = [block for message in line.messages for block in blocks_of(message, line.answers)]
+    return [(role if b.kind == "text" else block_label(b), block_text(b)) for b in blocks] or [(role, "")]
 
 
 def _numbers(numbers: Sequence[int]) -> str:

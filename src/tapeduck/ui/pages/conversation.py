@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tapeduck.diagnose.explain.asides import asides_of
 from tapeduck.diagnose.explain.budget import window_of
 from tapeduck.diagnose.explain.loading import explain, load_tree
 from tapeduck.diagnose.explain.tree import Tree
 from tapeduck.diagnose.explain.why import Trace, trace_fact
 from tapeduck.diagnose.findings import SEVERITIES
 from tapeduck.diagnose.link.prompt import read_window
+from tapeduck.matches import finder
 from tapeduck.store.archive import Archive
 from tapeduck.store.records import Call
 from tapeduck.ui import chat, commands, pictures
-from tapeduck.ui.rendering import finder
 from tapeduck.ui.visit import NotFound, View, Visit
+from tapeduck.ui.waterfall import Spending
 
 
 def conversation(visit: Visit) -> View:
@@ -23,7 +25,9 @@ def conversation(visit: Visit) -> View:
     tree = load_tree(archive, conversation_id)
     if not tree.turns:
         raise NotFound("The calls of this conversation have just been removed or linked to another.")
-    path = chat.branch_through(tree, _turn_at(tree, visit.query.get("at")))
+    asides = asides_of(tree)
+    path = chat.branch_through(tree, _turn_at(tree, visit.query.get("at")), asides)
+    views = chat.turn_views(tree, asides, path)
     calls = [tree.turns[index].call for index in path]
     pattern = finder(fact) if fact else None
     holders = {at for at, line in enumerate(tree.lines) if pattern and pattern.search(line.text or "")}
@@ -34,9 +38,10 @@ def conversation(visit: Visit) -> View:
         "conversation_id": conversation_id,
         "about": _about([turn.call for turn in tree.turns]),
         "findings": sorted(found, key=lambda pair: SEVERITIES.index(pair[0].severity)),
-        "turn_views": chat.turn_views(tree, path),
+        "turn_views": views,
+        "costliest": _costliest(views),
         "fact": fact,
-        "holders": holders,
+        "matching": _matching(views, fact) if fact else {},
         "trace": _trace(archive, tree, path[-1], fact) if fact else None,
         "map": pictures.context_map(tree, path, holders),
         "tokens": pictures.token_chart(calls, window),
@@ -44,15 +49,38 @@ def conversation(visit: Visit) -> View:
         "is_window_declared": bool(declared),
         "cached_share": _cached_share(calls),
         "nodes": pictures.tree_nodes(tree, path),
-        "commands": commands.for_conversation(archive.folder, conversation_id),
+        "offer": commands.for_conversation(archive, conversation_id, [t.call for t in tree.turns]),
     }
     return View("conversation", values)
 
 
 def _turn_at(tree: Tree, call_id: str | None) -> int | None:
-    found = next((index for index, turn in enumerate(tree.turns) if turn.call.call_id == call_id), None)
+    found = tree.index_of(call_id) if call_id else None
     if call_id and found is None:
         raise NotFound(f"This conversation has no call {call_id!r}.")
+    return found
+
+
+def _costliest(views: Sequence[chat.TurnView]) -> tuple[Call, float] | None:
+    """The turn that cost most, together with the calls that serve it."""
+    costs = [
+        (view.turn.call, sum(one.turn.call.cost_usd or 0 for one in view.with_nested())) for view in views
+    ]
+    return max(costs, key=lambda pair: pair[1]) if len({cost for _, cost in costs}) > 1 else None
+
+
+def _matching(views: Sequence[chat.TurnView], fact: str) -> dict[str, str]:
+    """The calls whose part of the chat has the text, and where. That may be what no request holds."""
+    search, found = finder(fact).search, {}
+    for view in (inner for outer in views for inner in outer.with_nested()):
+        call = view.turn.call
+        pieces = [(one, piece) for one in (*view.asked, *view.answered) for piece in one.pieces or ()]
+        places = [("error", call.error or "")] + [
+            (bubble.role + " message" if piece.block.kind == "text" else piece.block.label, piece.block.text)
+            for bubble, piece in pieces
+        ]
+        if place := next((place for place, text in places if search(text)), None):
+            found[call.call_id] = place
     return found
 
 
@@ -68,12 +96,9 @@ def _about(calls: Sequence[Call]) -> dict[str, Any]:
     def distinct(name: str) -> list[str]:
         return list(dict.fromkeys(filter(None, (getattr(call, name) for call in calls))))
 
-    costs = [call.cost_usd for call in calls if call.cost_usd is not None]
     return {
         "started_at": calls[0].started_at,
-        "calls": len(calls),
-        "cost": sum(costs) if costs else None,
-        "unpriced": sum(call.cost_usd is None and call.outcome == "ok" for call in calls),
+        "spending": Spending.of(calls),
         "is_inferred": all(call.inferred for call in calls),
         "users": distinct("user_id"),
         "models": distinct("model"),

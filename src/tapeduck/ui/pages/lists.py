@@ -4,17 +4,17 @@ A page starts before a row, not at a number, so that calls which arrive meanwhil
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tapeduck.diagnose.findings import SEVERITIES
+from tapeduck.matches import Match, answer_of, find_match, finder
 from tapeduck.store.archive import Archive
 from tapeduck.store.errors import UsageError
 from tapeduck.store.records import Call
 from tapeduck.store.selection import Selection
 from tapeduck.ui.filters import OUTCOMES, choice, selection_of
-from tapeduck.ui.rendering import finder
 from tapeduck.ui.visit import WELCOME, Row, View, Visit
 
 PAGE_ROWS = 50
@@ -49,8 +49,10 @@ class Gist:
 
     asked: str
     answered: str
-    match: str | None
-    """The text in which a search found it, if that is neither of those."""
+    match: Match | None
+    """Where a search found it, if that is in neither of those."""
+    followed: str | None
+    """The searched text, to be marked on the next page. None if it found the call by an id."""
 
 
 def calls(visit: Visit) -> View:
@@ -154,12 +156,6 @@ def _with_calls(archive: Archive, listing: Listing, column: str, text: str | Non
 
 def _gist(call: Call, text: str | None) -> Gist:
     asked = next((m.text for m in reversed(call.messages) if m.role == "user" and m.text), "")
-    tools = " ".join(f"{made.name}({made.arguments or ''})" for made in call.tool_calls)
-    answered = call.error or call.reply_text or call.refusal or tools
-
-    def texts() -> Iterator[str]:
-        yield from (asked, answered, call.reply_text or "", tools)
-        yield from (message.text or "" for message in reversed(call.messages))
-
-    match = next(filter(finder(text).search, texts()), None) if text else None
-    return Gist(asked, answered, None if match in (asked, answered) else match)
+    answered, match = answer_of(call), find_match(call, text) if text else None
+    is_shown = text is not None and any(map(finder(text).search, (asked, answered)))
+    return Gist(asked, answered, None if is_shown else match, text if match else None)

@@ -7,12 +7,14 @@ from datetime import UTC, datetime, timedelta
 from tapeduck.ui.charts import Chart, Column, Label, column_labels, spaced
 from tapeduck.ui.filters import when
 from tapeduck.ui.pages.runs import summaries
-from tapeduck.ui.rendering import compact, duration, moment, money, number, round_money
+from tapeduck.ui.rendering import compact, duration, moment, money, number, round_money, shortened
 from tapeduck.ui.visit import WELCOME, Row, View, Visit, url
 
 _MOST_BUCKETS = 60
 _MOST_VERSIONS = 12
 _RUNS = 5
+_LONGEST_MARK = 13
+_COST_ROWS = 8
 _STEPS = [
     *(timedelta(milliseconds=ms) for ms in (100, 200, 500)),
     *(timedelta(seconds=seconds) for seconds in (1, 2, 5, 10, 30)),
@@ -24,18 +26,43 @@ _RECENT = "($since::TIMESTAMPTZ IS NULL OR started_at >= $since)"
 _FIGURES = """
     count(*) AS calls, count(*) FILTER (outcome != 'ok') AS failed, sum(cost_usd) AS cost,
     count(cost_usd) AS priced, quantile_cont(duration_ms, [0.5, 0.95]) FILTER (outcome = 'ok') AS latency"""
-_TOTALS = f"SELECT min(started_at) AS first, max(started_at) AS last, {_FIGURES} FROM calls WHERE {_RECENT}"
+# The share is of the input of those calls that say how much of it was cached.
+_CACHED = "sum(cached_tokens) AS cached, sum(input_tokens) FILTER (cached_tokens IS NOT NULL) AS cacheable"
+_TOTALS = f"""
+    SELECT min(started_at) AS first, max(started_at) AS last, {_FIGURES}, {_CACHED}
+    FROM calls WHERE {_RECENT}"""
+_COSTS = f"""
+    WITH alike AS MATERIALIZED (
+        SELECT model, code_version, tags, count(*) AS calls, sum(cost_usd) AS cost, {_CACHED},
+            count(*) FILTER (cost_usd IS NULL AND outcome = 'ok') AS unpriced
+        FROM calls WHERE {_RECENT} GROUP BY model, code_version, tags
+    )
+    SELECT grouped, name, sum(calls) AS calls, sum(cost) AS cost, sum(unpriced) AS unpriced,
+        sum(cached) AS cached, sum(cacheable) AS cacheable, count(*) OVER (PARTITION BY grouped) AS names
+    FROM (
+        SELECT 'model' AS grouped, model AS name, * FROM alike
+        UNION ALL SELECT 'code_version', code_version, * FROM alike
+        UNION ALL SELECT 'tag', unnest([
+            entry.key || '=' || entry.value FOR entry IN map_entries(try_cast(tags AS MAP(VARCHAR, VARCHAR)))
+        ]), * FROM alike
+    ) AS rows
+    GROUP BY grouped, name
+    QUALIFY row_number() OVER (PARTITION BY grouped ORDER BY sum(rows.cost) DESC, sum(rows.calls) DESC, name)
+        <= {_COST_ROWS}
+    ORDER BY cost DESC, calls DESC, name"""
 _BUCKETS = f"""
     SELECT (epoch_us(started_at) - epoch_us($start::TIMESTAMPTZ)) // $step AS bucket, {_FIGURES}
     FROM calls WHERE {_RECENT} GROUP BY bucket"""
 _VERSIONS = f"""
     SELECT code_version, min(started_at) AS first FROM calls WHERE code_version IS NOT NULL
     GROUP BY code_version ORDER BY first DESC LIMIT {_MOST_VERSIONS}"""
+# A fault did not begin with the period that happens to be shown, so `first_version` is of the whole archive.
 _FINDINGS = f"""
-    SELECT kind, severity, count(*) AS findings, count(DISTINCT f.conversation_id) AS conversations,
+    SELECT kind, severity, count(*) FILTER ({_RECENT}) AS findings,
+        count(DISTINCT f.conversation_id) FILTER ({_RECENT}) AS conversations,
         arg_min(f.code_version, started_at) AS first_version
-    FROM findings AS f JOIN calls USING (call_id) WHERE {_RECENT}
-    GROUP BY kind, severity
+    FROM findings AS f JOIN calls USING (call_id)
+    GROUP BY kind, severity HAVING bool_or({_RECENT})
     ORDER BY list_position(['error', 'warning', 'info'], severity), findings DESC, kind"""
 _LOSSES = "SELECT count(*) AS times FROM losses WHERE $since::TIMESTAMPTZ IS NULL OR noticed_at >= $since"
 
@@ -85,6 +112,7 @@ def overview(visit: Visit) -> View:
     values = {
         "totals": totals,
         "charts": charts,
+        "costs": visit.rows(_COSTS, period),
         "findings": findings,
         "losses": losses["times"],
         "runs": runs,
@@ -93,7 +121,8 @@ def overview(visit: Visit) -> View:
 
 
 def _charts(timeline: Timeline, buckets: dict[int, Row], versions: Sequence[Row]) -> dict[str, Chart]:
-    marks = [Label(timeline.place(version["first"]), version["code_version"]) for version in versions]
+    firsts = {version["code_version"]: timeline.place(version["first"]) for version in versions}
+    marks = [Label(place, shortened(name, _LONGEST_MARK), title=name) for name, place in firsts.items()]
     marks = spaced([mark for mark in marks if 0 <= mark.place <= 100])
 
     def chart(

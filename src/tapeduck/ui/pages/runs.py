@@ -1,38 +1,40 @@
-"""Replay runs: the list, and one run's report with its differences."""
+"""The list of replay runs."""
 
+from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass
 
-from tapeduck.replay.diff.verdict import VERDICTS
-from tapeduck.replay.report.differences import load_differences
 from tapeduck.replay.report.load import load_report
-from tapeduck.replay.report.model import Report
 from tapeduck.replay.report.wording import changes_under_test
 from tapeduck.replay.run.run_log import Run, read_runs
 from tapeduck.store.archive import Archive
-from tapeduck.store.errors import UsageError
-from tapeduck.ui.filters import choice
+from tapeduck.ui.filters import Paging
 from tapeduck.ui.visit import View, Visit
 
-PAGE_DIFFERENCES = 20
 _PAGE_RUNS = 50
+_REMEMBERED_RUNS = 500
 
 _COUNTS = """
-    SELECT run_id, list(DISTINCT model ORDER BY model) AS models, histogram(verdict) AS counts
-    FROM replay_results WHERE NOT is_control AND run_id IN (SELECT unnest(?)) GROUP BY run_id"""
-_CHOSEN = """
-    FROM replay_results
-    WHERE run_id = $run AND NOT is_control AND verdict IN $verdicts
-        AND model = coalesce($model, model) AND call_id = coalesce($call, call_id)"""
-_WITH_REASON = (
-    f"{_CHOSEN} AND contains(lower(coalesce(array_to_string(reasons, chr(10)), '')), lower($reason))"
-)
-_WORST = f"""
-    SELECT call_id, model, count(*) OVER () AS total {_WITH_REASON}
-    ORDER BY list_position($verdicts, verdict), rating IS DISTINCT FROM 'worse', similarity, call_id, model
-    LIMIT {PAGE_DIFFERENCES} OFFSET $skipped"""
-_REASONS = f"""
-    SELECT reason, count(*) AS results FROM (SELECT unnest(list_distinct(reasons)) AS reason {_CHOSEN})
-    GROUP BY reason ORDER BY results DESC, reason LIMIT 8"""
+    SELECT run_id, list(DISTINCT model ORDER BY model) FILTER (NOT is_control),
+        histogram(verdict) FILTER (NOT is_control), count(*)
+    FROM replay_results WHERE run_id IN (SELECT unnest(?)) GROUP BY run_id"""
+
+_known_gates: OrderedDict[Hashable, dict[str, str]] = OrderedDict()
+"""A gate takes a bootstrap to decide, and changes only with its run. Only the reader's thread uses this."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """In results: one for each call and model, the control among them."""
+
+    done: int
+    total: int
+
+    @classmethod
+    def of(cls, run: Run, results: int) -> "Progress | None":
+        """None unless it is running."""
+        total = max(run.selected_calls * len(run.options.arms), results)
+        return cls(results, total) if run.state == "running" else None
 
 
 @dataclass(frozen=True)
@@ -41,60 +43,37 @@ class RunSummary:
     tested: str
     counts: dict[str, int]
     """The candidates' results, by verdict."""
+    gates: dict[str, str]
+    """The outcome for each candidate. Empty without a gate, and while it runs."""
+    progress: Progress | None
+
+
+def runs(visit: Visit) -> View:
+    total = visit.rows("SELECT count(*) AS runs FROM replay_runs")[0]["runs"]
+    paging = Paging.of(visit.query, total, _PAGE_RUNS)
+    return View("runs", {"runs": summaries(visit.archive, _PAGE_RUNS, paging.skipped), "paging": paging})
 
 
 def summaries(archive: Archive, most: int, skipped: int = 0) -> list[RunSummary]:
     listed = read_runs(archive, limit=skipped + most)[skipped:]
     rows = archive.query(_COUNTS, [[run.run_id for run in listed]]).rows if listed else []
-    results = {run_id: (models, counts) for run_id, models, counts in rows}
+    by_run = {row[0]: row[1:] for row in rows}
     found = []
     for run in listed:
-        models, counts = results.get(run.run_id, (run.options.models, {}))
-        found.append(RunSummary(run, ", ".join([*models, *changes_under_test(run.options)]), counts))
+        models, counts, results = by_run.get(run.run_id, (None, None, 0))
+        tested = ", ".join([*(models or run.options.models), *changes_under_test(run.options)])
+        gates = _gates(archive, run, results)
+        found.append(RunSummary(run, tested, counts or {}, gates, Progress.of(run, results)))
     return found
 
 
-def runs(visit: Visit) -> View:
-    page = _page_number(visit)
-    found = summaries(visit.archive, _PAGE_RUNS + 1, (page - 1) * _PAGE_RUNS)
-    return View("runs", {"runs": found[:_PAGE_RUNS], "page": page, "has_more": len(found) > _PAGE_RUNS})
-
-
-def run(visit: Visit) -> View:
-    archive, page = visit.archive, _page_number(visit)
-    run_id = visit.resolve("run", visit.parts["id"])
-    verdict = choice(visit.query, "verdict", VERDICTS)
-    verdicts = [verdict] if verdict else ["changed", "error", "reworded"]
-    chosen = {"run": run_id, "verdicts": verdicts} | {
-        name: visit.query.get(name) for name in ("model", "call")
-    }
-    narrowed = {"reason": visit.query.get("reason", ""), "skipped": (page - 1) * PAGE_DIFFERENCES}
-    report = load_report(archive, read_runs(archive, run_id)[0], shown=0)
-    worst, reasons = visit.rows(_WORST, chosen | narrowed), visit.rows(_REASONS, chosen)
-    total = worst[0]["total"] if worst else 0
-    values = {
-        "report": report,
-        "scale": _scale(report),
-        "reasons": reasons,
-        "differences": load_differences(archive, run_id, [(row["call_id"], row["model"]) for row in worst]),
-        "total": total,
-        "page": page,
-        "has_more": total > page * PAGE_DIFFERENCES,
-    }
-    return View("run", values)
-
-
-def _page_number(visit: Visit) -> int:
-    text = visit.query.get("page", "1")
-    if not (text.isdecimal() and len(text) < 9 and int(text) > 0):
-        raise UsageError(f"The page {text!r} is not a number from 1 up.")
-    return int(text)
-
-
-def _scale(report: Report) -> tuple[float, float]:
-    """The two ends of an axis with room for 0, the margin, and every interval."""
-    points = [0.0, report.gate.margin if report.gate else 0.01]
-    for model in report.models.values():
-        points += [model.excess.low, model.excess.high] if model.excess else []
-    room = (max(points) - min(points)) / 5
-    return min(points) - room, max(points) + room
+def _gates(archive: Archive, run: Run, results: int) -> dict[str, str]:
+    if run.options.gate is None or run.state == "running":
+        return {}
+    key = (archive.folder.root, run.run_id, run.updated_at, results)
+    if key not in _known_gates:
+        candidates = load_report(archive, run, shown=0).candidates
+        _known_gates[key] = {name: one.decision.outcome for name, one in candidates.items() if one.decision}
+        if len(_known_gates) > _REMEMBERED_RUNS:
+            _known_gates.popitem(last=False)
+    return _known_gates[key]

@@ -2,6 +2,7 @@
 "use strict";
 
 const TYPING_PAUSE_MS = 200;
+const FOLLOW_PAUSE_MS = 2000;
 
 document.addEventListener("keydown", (event) => {
   if (event.key === "/" && !event.target.closest("input, textarea, select")) {
@@ -43,6 +44,39 @@ for (const form of document.querySelectorAll("[data-as-typed]")) {
     timer = setTimeout(refresh, TYPING_PAUSE_MS, form, request.signal);
   });
 }
+
+// A page about a run that is at work is read again until that ends.
+function follow() {
+  if (document.querySelector("[data-running]")) setTimeout(reread, FOLLOW_PAUSE_MS);
+}
+
+async function reread() {
+  const main = document.querySelector("main");
+  // Whoever is setting a filter, or has opened or selected something, is not disturbed.
+  const isBusy = () => main.querySelector("form:focus-within, details[open]") || !getSelection().isCollapsed;
+  try {
+    if (document.hidden) return;
+    const response = await fetch(location.href);
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    if (!response.ok) return;
+    const [shown, fresh] = [main, page].map((whole) => whole.querySelector(".heading"));
+    if (isBusy() && shown && fresh) shown.replaceWith(fresh);
+    else main.replaceWith(page.querySelector("main"));
+  } catch {
+    // The server may be back by the next look.
+  } finally {
+    follow();
+  }
+}
+follow();
+
+// A link may lead into a folded side call or sub-agent.
+function reveal() {
+  let fold = document.querySelector(":target")?.closest("details");
+  for (; fold; fold = fold.parentElement.closest("details")) fold.open = true;
+}
+addEventListener("hashchange", reveal);
+reveal();
 
 async function refresh(form, signal) {
   const address = `?${new URLSearchParams(new FormData(form))}`;
