@@ -112,7 +112,17 @@ def agents():
 
     inline = [("image/png", PNG), ("image/svg+xml", b"<svg xmlns='http://www.w3.org/2000/svg'/>")]
     urls = [f"data:{media};base64,{base64.b64encode(data).decode()}" for media, data in inline]
-    add("pictures", [user([{"type": "image_url", "image_url": {"url": u}} for u in [*urls, "/planted.png"]])])
+    add(
+        "pictures",
+        [
+            user(
+                [
+                    {"type": "image_url", "image_url": {"url": u}}
+                    for u in [*urls, "http://127.0.0.1:9/planted.png"]
+                ]
+            )
+        ],
+    )
 
     for ending in ("Refund at most 100.", "Refund at most 900."):
         tool = {"type": "function", "function": {"name": "refund", "description": f"{RULES} {ending}"}}

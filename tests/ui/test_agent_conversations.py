@@ -93,7 +93,8 @@ def test_a_cut_reply_and_further_choices_are_shown(conversation, agent_site):
 
 def test_only_an_inline_picture_is_loaded_and_from_the_archive(conversation, agent_site):
     (turn,) = turns_of(conversation("pictures"))
-    assert f"image/png {len(agents.PNG)} B image/svg+xml 41 B image /planted.png not loaded" in turn.text
+    assert f"image/png {len(agents.PNG)} B image/svg+xml 41 B" in turn.text
+    assert "image http://127.0.0.1:9/planted.png not loaded" in turn.text
     (address,) = re.findall(r'<img src="([^"]+)"', turn.html)
     image = get(agent_site.server, address)
     assert (image.body, image.headers["Content-Type"]) == (agents.PNG, "image/png")
@@ -122,7 +123,7 @@ def test_a_link_into_a_sub_agent_opens_it_within_the_conversation(conversation, 
 def test_a_timeline_shows_where_an_answers_time_and_money_went(conversation):
     first, second, third = (turn.text for turn in turns_of(conversation("boss")))
     assert "timeline" not in first + third
-    assert "timeline 6 calls 4.6 s $0.00048 › side call 100 ms $0.00008 turn 1 100 ms" in second
+    assert "timeline 6 calls 4.6 s $0.00048 ↳ side call 100 ms $0.00008 turn 1 100 ms" in second
     assert second.endswith("turn 2 100 ms $0.00008 between calls, in the app and its tools 4.0 s")
 
 

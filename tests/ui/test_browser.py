@@ -179,5 +179,5 @@ def test_a_timeline_leads_into_a_folded_sub_agent(browser, agent_site):
         page.goto(agent_site.server.url + "/conversation?id=boss")
         said = page.locator(".said", has_text="Three tents.")
         expect(said).to_be_hidden()
-        page.get_by_role("link", name="› › sub-agent").click()
+        page.get_by_role("link", name="↳ ↳ sub-agent").click()
         expect(said).to_be_in_viewport()

@@ -2,14 +2,11 @@
 
 import re
 from collections import defaultdict
-from contextlib import closing
 from html import unescape
 
-import pytest
-
+from tapeduck.store.archive import Archive, Result
 from tapeduck.terminal import printable, size_of
 from tapeduck.ui.pages import call, conversation
-from tapeduck.ui.reader import Opening
 from tapeduck.ui.rendering import render
 from tapeduck.ui.visit import Visit
 from tapeduck.wire.jsontext import NotJSON, loads
@@ -72,36 +69,46 @@ def messages_of(one):
     return sent + [message for choice in one.reply().choices for message in choice]
 
 
-def rendered(page, archive, query, parts):
-    visit = Visit(archive, "/", query, parts)
-    view = page(visit)
-    return render(view.template, {"visit": visit, **view.values})
+class Preloaded(Archive):
+    """The calls of an archive, in memory and without findings or runs. Queries take most of a page's time."""
+
+    def __init__(self, archive):
+        super().__init__(archive.folder.root)
+        self.by_id = {one.call_id: one for one in archive.calls()}
+
+    def load(self, call_ids, bodies=True):
+        return [self.by_id[call_id] for call_id in call_ids]
+
+    def calls(self, selection):
+        return [one for one in self.by_id.values() if one.conversation_id == selection.conversation]
+
+    def find_id(self, kind, text):
+        return text
+
+    def query(self, sql, parameters=()):
+        return Result([], [], [])
+
+    def page(self, page, query=None, **parts):
+        visit = Visit(self, "/", query or {}, parts)
+        view = page(visit)
+        return render(view.template, {"visit": visit, **view.values})
 
 
-@pytest.fixture
-def page_of(archive):
-    """Renders in this process, over one connection: that is many times quicker than a visit each."""
-    with closing(Opening(archive)) as opening:
-        yield lambda page, query=None, **parts: rendered(page, opening, query or {}, parts)
-
-
-def test_every_part_of_every_message_is_on_its_page(
-    archive, page_of, provider_exchanges, anthropic_exchanges
-):
+def test_every_part_of_every_message_is_on_its_page(archive, provider_exchanges, anthropic_exchanges):
     lines = provider_exchanges + anthropic_exchanges
     traffic.record(archive, [recorded(line, meta={"conversation": line["group"][-200:]}) for line in lines])
-    archive.catch_up(move=True)
-    calls, lost = list(archive.calls()), defaultdict(list)
+    loaded = Preloaded(archive)
+    calls, lost = loaded.by_id.values(), defaultdict(list)
     assert len(calls) == len(lines)
     for one in calls:
-        html = page_of(call.call, id=one.call_id)
+        html = loaded.page(call.call, id=one.call_id)
         # The exact bytes further down would hold every text, whether it was drawn or not.
         chat = "".join(re.findall(r"<h2>What (?:the model saw|it answered).*?</section>", html, re.DOTALL))
         lost[one.call_id] += missing(messages_of(one), chat)
     # One branch is shown at a time, so each is opened at its end.
     continued = {one.parent_call_id for one in calls}
     for one in (one for one in calls if one.conversation_id and one.call_id not in continued):
-        html = page_of(conversation.conversation, {"id": one.conversation_id, "at": one.call_id})
+        html = loaded.page(conversation.conversation, {"id": one.conversation_id, "at": one.call_id})
         lost[one.call_id] += missing(messages_of(one), html.partition('id="chat"')[2])
     assert {call_id: signs for call_id, signs in lost.items() if signs} == {}
 
@@ -124,5 +131,5 @@ def test_each_web_search_is_shown_with_its_query_between_the_messages(archive, s
         searches += len(actions)
         assert ">empty<" not in page.html
         if number == 0:
-            assert page.html.count('<span class="unseen">assistant</span>') == 3
+            assert page.html.count('<p class="said text"') - page.html.count('class="piece user"') == 3
     assert searches == 7

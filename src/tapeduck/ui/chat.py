@@ -97,8 +97,7 @@ class _Chat:
     def views(self) -> list[TurnView]:
         """Where no call is a turn, all but those of the path stand under its end."""
         served: dict[int, Sequence[Aside]] = {index: self._asides.get(index, ()) for index in self._path}
-        unserving = [aside for aside in self._asides.get(None, ()) if self._path[-1] not in aside.turns]
-        served[self._path[-1]] = [*served[self._path[-1]], *unserving]
+        served[self._path[-1]] = [*served[self._path[-1]], *self._asides.get(None, ())]
         return [self._view(index, served[index], 1) for index in self._path]
 
     def _claim(self, index: int) -> None:
@@ -120,16 +119,17 @@ class _Chat:
             answered=[self._bubble(turn, number) for number in turn.reply]
             + (choice_bubbles(turn.call)[1:] if has_choices else []),
             restored=len(turn.added) - len(new),
-            asides=[self._aside_view(aside, depth) for aside in asides],
+            asides=[view for aside in asides if (view := self._aside_view(aside, depth)).views],
             waterfall=self._waterfalls.get(index),
         )
 
     def _aside_view(self, aside: Aside, depth: int) -> AsideView:
+        turns = [at for at in aside.turns if at not in self._path]
         if depth < _DEEPEST_NESTING:
-            views = [self._view(at, self._asides.get(at, ()), depth + 1) for at in aside.turns]
+            views = [self._view(at, self._asides.get(at, ()), depth + 1) for at in turns]
         else:
-            below = [inner for at in aside.turns for _, inner, _ in nested_under(self._asides, at)]
-            views = [self._view(at, (), depth) for at in sorted([*aside.turns, *below])]
+            below = [inner for at in turns for _, inner, _ in nested_under(self._asides, at)]
+            views = [self._view(at, (), depth) for at in sorted([*turns, *below])]
         return AsideView(aside.name, views)
 
     def _bubble(self, turn: Turn, number: int) -> Bubble:

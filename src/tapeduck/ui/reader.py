@@ -32,7 +32,7 @@ class Reader:
 
     async def read(self, work: Callable[[Archive], T]) -> T:
         """Runs the work on an archive that has caught up. If the visitor leaves, its query is stopped."""
-        opening = Opening(self.archive)
+        opening = _Opening(self.archive)
 
         def caught_up() -> T:
             self._catch_up()
@@ -56,7 +56,7 @@ class Reader:
             self._next_try = time.monotonic() + _RESPITE_SECONDS if self.lag else 0.0
 
 
-class Opening(Archive):
+class _Opening(Archive):
     """The archive for one page. Its queries share a connection, for opening costs more than most do."""
 
     def __init__(self, archive: Archive) -> None:
