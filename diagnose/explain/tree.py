@@ -230,7 +230,8 @@ class _Builder:
                 typed = tuple(filter(None, (restore(call.protocol, one) for one in unseen)))
                 if voice == RESULT:
                     self._note_uses(call, message, messages[:at])
-                number = self._line(new[at], message.role, typed, message.chars, is_foreign)
+                role = "tool" if voice == RESULT else message.role  # one protocol sends them as the user
+                number = self._line(new[at], role, typed, message.chars, is_foreign)
             numbers[at] = number
             used.add(number)
         own = tuple(number for number in numbers if number is not None)

@@ -168,6 +168,7 @@ def test_a_phone_shows_all_of_a_run_a_report_and_a_finding(browser, site, agent_
         page.goto(site.server.url + "/findings?kind=history_clipped")
         expect(page.locator(".gist").get_by_text("forgetful, turn 4")).to_be_visible()
 
+        page.goto("about:blank")  # else the last page's policy would block the report's styles
         page.set_content(run("report", "--format", "html", *agent_site.flags, status=None).stdout)
         assert page.locator("svg text").count() == 4
         assert spilled() == []

@@ -105,8 +105,9 @@ def _faulty_line(connection: DuckDBPyConnection, sql: str) -> str:
     ).fetchall()
     if position is None:
         return ""
-    *above, start = sql[: int(position)].split("\n")
-    rest = sql[int(position) :].partition("\n")[0]
+    before = sql.encode()[: int(position)].decode(errors="ignore")  # it counts bytes
+    *above, start = before.split("\n")
+    rest = sql[len(before) :].partition("\n")[0]
     lead = f"LINE {len(above) + 1}: {'…' * (len(start) > _QUOTED_CHARS)}{start[-_QUOTED_CHARS:]}".expandtabs(
         1
     )

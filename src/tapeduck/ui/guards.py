@@ -14,6 +14,7 @@ from aiohttp.typedefs import Handler, Middleware
 from tapeduck.proxy.routing import is_loopback
 from tapeduck.ui.rendering import render
 
+_WAS_WRONG = "tapeduck-wrong-token"
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -62,22 +63,32 @@ def token_holders_only(token: str) -> Middleware:
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.method == "POST" and _matches((await request.post()).get("token"), token):
+        if request.method == "POST":
             # A path that starts with two slashes would name another host.
-            welcome = web.HTTPSeeOther("/" + request.rel_url.raw_path_qs.lstrip("/\\"))
-            is_secure = request.headers.get("Origin", "").startswith("https:")
-            welcome.set_cookie(cookie, session, httponly=True, samesite="Lax", secure=is_secure or None)
-            raise welcome
+            onward = web.HTTPSeeOther("/" + request.rel_url.raw_path_qs.lstrip("/\\"))
+            if _matches((await request.post()).get("token"), token):
+                is_secure = request.headers.get("Origin", "").startswith("https:")
+                onward.set_cookie(cookie, session, httponly=True, samesite="Lax", secure=is_secure or None)
+                raise onward
+            # A browser cannot go back to the answer to a POST, so it gets the form again by a redirect.
+            if "text/html" in request.headers.get("Accept", ""):
+                onward.set_cookie(_WAS_WRONG, "1", httponly=True, samesite="Lax")
+                raise onward
         if (
             _is_asset(request)
             or _matches(request.cookies.get(cookie), session)
             or _matches(request.headers.get("Authorization"), f"Bearer {token}")
         ):
             return await handler(request)
-        page = render("login", {"was_wrong": request.method == "POST"})
-        raise web.HTTPUnauthorized(
-            text=page, content_type="text/html", headers={"WWW-Authenticate": "Bearer"}
+        was_wrong = request.method == "POST" or _WAS_WRONG in request.cookies
+        refusal = web.HTTPUnauthorized(
+            text=render("login", {"was_wrong": was_wrong}),
+            content_type="text/html",
+            headers={"WWW-Authenticate": "Bearer"},
         )
+        if _WAS_WRONG in request.cookies:
+            refusal.del_cookie(_WAS_WRONG)
+        raise refusal
 
     return guard
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from tapeduck.diagnose.explain.blocks import message_text
 from tapeduck.diagnose.explain.budget import token_budget
 from tapeduck.diagnose.explain.tree import Cell, Line, Tree, Turn
 from tapeduck.store.records import Call
@@ -34,6 +35,14 @@ class MapRow:
     line: Line
     stretches: Sequence[Stretch]
     has_fact: bool
+
+    @property
+    def text(self) -> str:
+        """What names the row: the fact's place, or else the message without its quotes and hosted tools."""
+        line = self.line
+        if self.has_fact:
+            return line.text or ""
+        return (message_text(line.messages[-1]) if len(line.messages) > 1 else None) or line.new_text
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from tapeduck.store.records import Call
 from tapeduck.store.selection import Selection
 from tapeduck.ui.filters import OUTCOMES, choice, selection_of
 from tapeduck.ui.visit import WELCOME, Row, View, Visit
+from tapeduck.wire.meaning import USER
 
 PAGE_ROWS = 50
 
@@ -155,7 +156,7 @@ def _with_calls(archive: Archive, listing: Listing, column: str, text: str | Non
 
 
 def _gist(call: Call, text: str | None) -> Gist:
-    asked = next((m.text for m in reversed(call.messages) if m.role == "user" and m.text), "")
+    asked = next((m.text for m in reversed(call.messages) if m.hash[0] == USER and m.text), "")
     answered, match = answer_of(call), find_match(call, text) if text else None
     is_shown = text is not None and any(map(finder(text).search, (asked, answered)))
     return Gist(asked, answered, None if is_shown else match, text if match else None)
