@@ -54,9 +54,10 @@ def _print_table(archive: "Archive", selection: "Selection") -> None:
     from tapeduck.terminal import excerpt, printable
 
     out = console()
-    rows, last = [], "found in" if selection.text else "reply"
-    for call in archive.calls(selection, bodies=False):
-        match = find_match(call, selection.text) if selection.text else None
+    calls = list(archive.calls(selection, bodies=False))
+    matches = [find_match(call, selection.text) if selection.text else None for call in calls]
+    rows, last = [], "found in" if any(matches) else "reply"
+    for call, match in zip(calls, matches, strict=True):
         found = match and f"{match.place}: {around(match.text, selection.text, out.width, _LEAD_IN)}"
         rows.append(
             {
