@@ -8,8 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tapeduck.diagnose.explain.tree import Tree
+from tapeduck.diagnose.explain.tree import Line, Tree
 from tapeduck.store.records import Call
+from tapeduck.wire.meaning import RESULT
+
+_NEXT_RESULTS = 32
+"""How many tool results may come before a sub-agent's own: more than apps run in parallel."""
+_SHORTEST_REPLY = 8
+"""In characters. A guardrail's "safe" or "true" stands in tool results by chance."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ def asides_of(tree: Tree) -> Asides:
     members: dict[int, list[int]] = defaultdict(list)
     for at, opening in openings.items():
         members[opening].append(at)
+    results = [line for line in tree.lines if line.hash[0] == RESULT]
     served: dict[int, int | None] = {}
     found: dict[int | None, list[Aside]] = {}
     for opening, turns in members.items():
@@ -44,7 +51,7 @@ def asides_of(tree: Tree) -> Asides:
             caller = None
         nearest = own[max(bisect_right(own, opening) - 1, 0)] if own else None
         served[opening] = nearest if caller is None else caller
-        name = _name(call, len(turns), None if caller is None else tree.turns[caller].call)
+        name = _name(call, len(turns), [line for line in results if line.turn > opening][:_NEXT_RESULTS])
         found.setdefault(served[opening], []).append(Aside(name, turns))
     return found
 
@@ -76,11 +83,10 @@ def _openings(tree: Tree) -> dict[int, int]:
     return openings
 
 
-def _name(opening: Call, calls: int, caller: Call | None) -> str:
-    """A sub-agent with a single call is told from a side call by this: it ran as its caller's tool."""
+def _name(opening: Call, calls: int, results: Sequence[Line]) -> str:
+    """A sub-agent with a single call is told from a side call by this: its reply is a tool's result."""
     if opening.purpose or not opening.protocol.is_conversation:
         return f"side call ({opening.purpose or opening.endpoint})"
-    is_tool = False
-    if caller and caller.own_tool_calls:
-        is_tool = (opening.started_at - caller.started_at).total_seconds() * 1000 >= (caller.duration_ms or 0)
+    reply = (opening.reply_text or "").strip()
+    is_tool = len(reply) >= _SHORTEST_REPLY and any(reply in (line.text or "") for line in results)
     return "sub-agent" if calls > 1 or is_tool else "side call"

@@ -58,7 +58,7 @@ def tool_uses(messages: Iterable[Message]) -> dict[str | None, ToolUse | ToolCal
     return {p.id: p for message in messages for p in message.parts if isinstance(p, ToolUse) and p.id}
 
 
-def unescaped(text: str) -> str:
+def spelled_out(text: str) -> str:
     """JSON with its letters spelled out, and all else as it was written. Other text is left alone."""
     if "\\u" not in text:
         return text
@@ -85,14 +85,14 @@ def _blocks(part: Part, uses: ToolUses) -> Iterator[Block]:
     match part:
         case Text() if part.text:
             kind: BlockKind = "refusal" if part.is_refusal else "text"
-            yield Block(kind, kind, unescaped(part.text))
+            yield Block(kind, kind, spelled_out(part.text))
         case Text():
             pass
         case Reasoning():
             yield Block("reasoning", "reasoning", part.text or "")
         case ToolUse():
             label = "hosted tool call" if part.kind == "hosted" else "tool call"
-            yield Block("call", label, unescaped(part.arguments or ""), _name(part), part.id)
+            yield Block("call", label, spelled_out(part.arguments or ""), _name(part), part.id)
         case ToolResult():
             yield _result(part, uses.get(part.id))
             yield from (_attachment(inner) for inner in part.parts if isinstance(inner, Media))
@@ -105,14 +105,14 @@ def _blocks(part: Part, uses: ToolUses) -> Iterator[Block]:
 
 
 def _result(result: ToolResult, use: ToolUse | ToolCall | None) -> Block:
-    texts = [unescaped(as_plain_text(part)) for part in result.parts if not isinstance(part, Media)]
+    texts = [spelled_out(as_plain_text(part)) for part in result.parts if not isinstance(part, Media)]
     return Block(
         kind="result",
         label="tool error" if result.is_error else "tool result",
         text="\n".join(texts),
         tool=_name(use) if use else None,
         tool_call_id=result.id,
-        arguments=unescaped(use.arguments or "") if use else None,
+        arguments=spelled_out(use.arguments or "") if use else None,
         is_error=result.is_error,
     )
 

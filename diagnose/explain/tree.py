@@ -164,6 +164,7 @@ class _Builder:
         self._by_hash: dict[str, list[int]] = defaultdict(list)
         self._items: dict[str, ReplyItem] = {}
         self._uses: dict[str | None, ToolUse | ToolCall] = {}
+        self._quoting: set[int] = set()
         self._children: dict[int | None, list[Turn]] = defaultdict(list)
 
     def add(self, call: Call) -> None:
@@ -250,18 +251,23 @@ class _Builder:
         unsent = {n: self.lines[n] for n in was_quoted + lost if self.lines[n].hash[0] != SYSTEM}
         if not unsent:
             return {}
-        fresh = [n for n in added if self.lines[n].turn == len(self.turns)]
-        quoting = [n for n in sent if n in fresh or self.lines[n].repeated]
-        inside = "\n".join(self.lines[n].text or "" for n in quoting if self.lines[n].hash[0] != RESULT)
-        found = {n: line for n, line in unsent.items() if is_quoted(line.text or "", inside, line.repeated)}
-        if sum(line.chars for line in found.values()) < SHORTEST_QUOTE:
-            return {}
+        fresh = [
+            n for n in added if self.lines[n].turn == len(self.turns) and self.lines[n].hash[0] != RESULT
+        ]
+        # While every line that quotes is still sent, so are its quotes, and only the new ones are read.
+        is_intact = self._quoting.isdisjoint(lost)
+        found = {n: unsent[n] for n in was_quoted if is_intact}
+        read = fresh if is_intact else [n for n in sent if n in fresh or n in self._quoting]
+        inside = "\n".join(self.lines[n].text or "" for n in read)
+        new = {n: line for n, line in unsent.items() if n not in found and _is_quoted_in(line, inside)}
+        if sum(line.chars for line in new.values()) < SHORTEST_QUOTE:
+            return found
+        self._quoting.update(fresh)
         earlier = [self.lines[n].text or "" for n in lost if n in unsent]
         for number in fresh:
-            line = self.lines[number]
-            if "\n" in (text := line.text or "") and line.hash[0] != RESULT:
-                self.lines[number] = replace(line, repeated=repeated_rows(text, earlier))
-        return found
+            if "\n" in (text := self.lines[number].text or ""):
+                self.lines[number] = replace(self.lines[number], repeated=repeated_rows(text, earlier))
+        return found | new
 
     def _chained(
         self, call: Call, parent: int, before: tuple[int, ...], own: tuple[int, ...]
@@ -333,6 +339,12 @@ class _Builder:
 
     def _system(self, sent: tuple[int, ...]) -> list[Line]:
         return [self.lines[n] for n in sent if self.lines[n].hash[0] == SYSTEM]
+
+
+def _is_quoted_in(line: Line, text: str) -> bool:
+    """An app writes a tool call out in a form of its own, so that is known by its id."""
+    ids = [use for use in tool_uses(line.messages) if use and len(use) >= SHORTEST_QUOTE]
+    return (bool(ids) and all(use in text for use in ids)) or is_quoted(line.text or "", text, line.repeated)
 
 
 def _has_instructions(call: Call) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tapeduck.diagnose.explain.blocks import unescaped
+from tapeduck.diagnose.explain.blocks import spelled_out
 from tapeduck.store.records import Call
 from tapeduck.terminal import excerpt
 
@@ -32,21 +32,21 @@ def around(text: str, wanted: str | None, length: int = 160, lead_in: int = 40) 
 
 def answer_of(call: Call) -> str:
     """What a list shows of the reply."""
-    tools = " ".join(f"{made.full_name}({unescaped(made.arguments or '')})" for made in call.tool_calls)
-    return call.error or unescaped(call.reply_text or "") or call.refusal or tools
+    tools = " ".join(f"{made.full_name}({spelled_out(made.arguments or '')})" for made in call.tool_calls)
+    return call.error or spelled_out(call.reply_text or "") or call.refusal or tools
 
 
 def find_match(call: Call, wanted: str) -> Match | None:
     """The latest place that holds the text. None if the call was found by an id, or by redacted text."""
     search = finder(wanted).search
-    texts = ((place, unescaped(text)) for place, text in _places(call) if text)
+    texts = ((place, spelled_out(text)) for place, text in _places(call) if text)
     return next((Match(place, text) for place, text in texts if search(text)), None)
 
 
 def _places(call: Call) -> Iterator[tuple[str, str | None]]:
     yield from (("error", call.error), ("reply", call.reply_text), ("refusal", call.refusal))
     for made in call.tool_calls:
-        yield "tool call", f"{made.full_name} {unescaped(made.arguments or '')}"
+        yield "tool call", f"{made.full_name} {spelled_out(made.arguments or '')}"
         yield f"output of {made.full_name}", made.output
     yield from (("reasoning", call.reasoning_text), ("reply", call.other_text))
     for message in reversed(call.messages):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tapeduck.diagnose.explain.blocks import unescaped
+from tapeduck.diagnose.explain.blocks import spelled_out
 from tapeduck.replay.diff.structure import arguments
 from tapeduck.replay.diff.words import Span, folded, word_diff
 from tapeduck.replay.report.model import Difference, Side
@@ -33,7 +33,7 @@ def sections_of(difference: Difference) -> list[Section]:
 def _texts(side: Side) -> dict[str | None, str]:
     """The order of parallel calls and of keys makes no difference, as in the verdict."""
     return {
-        None: unescaped(side.text),
+        None: spelled_out(side.text),
         "tool calls": "\n".join(sorted(map(_indented, side.tool_calls))),
         "other parts": "\n".join(side.other_parts),
     }

@@ -168,7 +168,7 @@ def delegation():
     add("guard", 0.5, [system("You guard."), opening[1]], "Harmless.", caller="first")
     add("buyer", 2, task, look, caller="first")
     add("clerk", 3, [user("Count the tents.")], "Three tents.", caller="buyer")
-    add("buyer again", 4, [*task, look, result("s", "3")], "The Dome is in stock.", parent="buyer")
+    add("buyer again", 4, [*task, look, result("s", "Three tents.")], "The Dome is in stock.", parent="buyer")
     add("second", 5, second, "Take the Dome.", turn=2, parent="first")
     add("third", 60, [*second, assistant("Take the Dome."), user("Thanks.")], "Bye.", turn=3, parent="second")
 

@@ -1,12 +1,16 @@
 """Agents' conversations, on the page and in `show`."""
 
+import json
 import re
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
+from tapeduck.cli.main import cli
 from tapeduck.diagnose.explain.asides import asides_of
-from tapeduck.diagnose.explain.blocks import unescaped
+from tapeduck.diagnose.explain.blocks import spelled_out
+from tapeduck.diagnose.explain.loading import load_tree
 from tapeduck.diagnose.explain.tree import build_tree
 from tapeduck.ui import chat
 from tests.ui import agents
@@ -67,7 +71,7 @@ def test_escaped_letters_are_readable_and_can_be_followed(conversation, show):
     ],
 )
 def test_only_letters_in_json_are_spelled_out(written, shown):
-    assert unescaped(written) == (shown or written)
+    assert spelled_out(written) == (shown or written)
 
 
 def test_each_turn_has_its_tokens_and_cost_and_the_costliest_is_named(conversation, show):
@@ -163,3 +167,26 @@ def test_a_flattened_history_shows_what_is_new_and_loses_only_what_is_gone(conve
     assert ["no longer sent" in turn.text for turn in turns] == [False, False, False, True]
     assert 'class="quoted"' in page.html
     assert re.findall(r"- lost \d messages: (.*)", show("flat")) == ["#0–#1, #3"]
+
+
+@pytest.mark.parametrize(
+    ("name", "asides"),
+    [
+        ("flat", set()),
+        ("smol_toolcalling", set()),
+        ("oa_astool", {"sub-agent"}),
+        ("oa_guardrail", {"side call"}),
+    ],
+)
+def test_real_apps_that_lose_nothing_are_one_branch_with_no_loss(archive, framework_runs, name, asides):
+    Path("calls.jsonl").write_text(
+        "".join(json.dumps(one["call"]) + "\n" for one in framework_runs[name]["calls"])
+    )
+    cli.main(["import", "calls.jsonl"], standalone_mode=False)
+    (longest,) = archive.query("SELECT arg_max(conversation_id, calls) FROM conversations").rows[0]
+    tree = load_tree(archive, longest)
+    path = chat.branch_through(tree, None)
+    assert path == [at for at, turn in enumerate(tree.turns) if turn.relation != "side"]
+    assert len(path) >= 8
+    assert not any(tree.turns[at].lost for at in path)
+    assert {aside.name for group in asides_of(tree).values() for aside in group} == asides

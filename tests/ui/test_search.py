@@ -34,6 +34,13 @@ def test_any_part_is_found_and_followed_into_the_conversation(agent_site, text, 
     assert re.findall(r'<div class="faint"><i>([^<]+)', listed.html) == ([place] if place else [])
 
 
+def test_part_of_a_word_is_not_called_never_sent(agent_site):
+    page = get(agent_site.server, "/conversation", id="escaped", fact="müll")
+    assert "<mark>Müll</mark>er" in page.html
+    assert "Never sent" not in page.text
+    assert "Never sent" in get(agent_site.server, "/conversation", id="escaped", fact="Meier").text
+
+
 def test_a_match_in_reasoning_is_unfolded_and_is_not_called_lost(agent_site):
     page = get(agent_site.server, "/conversation", id="thinker", fact="quince")
     assert '<details class="fold reasoning" open>' in page.html

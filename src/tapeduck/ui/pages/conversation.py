@@ -7,7 +7,7 @@ from tapeduck.diagnose.explain.asides import asides_of
 from tapeduck.diagnose.explain.budget import window_of
 from tapeduck.diagnose.explain.loading import explain, load_tree
 from tapeduck.diagnose.explain.tree import Tree
-from tapeduck.diagnose.explain.why import Trace, trace_fact
+from tapeduck.diagnose.explain.why import Trace, fact_pattern, holds, trace_fact
 from tapeduck.diagnose.findings import SEVERITIES
 from tapeduck.diagnose.link.prompt import read_window
 from tapeduck.matches import finder
@@ -34,6 +34,7 @@ def conversation(visit: Visit) -> View:
     declared = read_window(calls[-1].window_config).max_tokens
     window = declared or window_of(calls[-1], archive.pricing.window)
     found = [(finding, turn.call) for turn in tree.turns for finding in turn.findings]
+    matching = _matching(views, fact) if fact else {}
     values = {
         "conversation_id": conversation_id,
         "about": _about([turn.call for turn in tree.turns]),
@@ -41,8 +42,8 @@ def conversation(visit: Visit) -> View:
         "turn_views": views,
         "costliest": _costliest(views),
         "fact": fact,
-        "matching": _matching(views, fact) if fact else {},
-        "trace": _trace(archive, tree, path[-1], fact) if fact else None,
+        "matching": matching,
+        "trace": _trace(archive, tree, path[-1], fact, bool(matching)) if fact else None,
         "map": pictures.context_map(tree, path, holders),
         "tokens": pictures.token_chart(calls, window),
         "window": window,
@@ -84,11 +85,17 @@ def _matching(views: Sequence[chat.TurnView], fact: str) -> dict[str, str]:
     return found
 
 
-def _trace(archive: Archive, tree: Tree, end: int, fact: str) -> Trace:
-    """Only the search for a summary's author needs more than the tree that is at hand."""
+def _trace(archive: Archive, tree: Tree, end: int, fact: str, is_marked: bool) -> Trace | None:
+    """What `why` says. Only some conclusions need more than the tree that is at hand.
+
+    None where "never sent" would be a false alarm: the text is in reasoning, or is part of a word.
+    """
     trace = trace_fact(tree, fact, end)
-    if trace.verdict == "lost_in_summary" and not trace.summary_call_id:
-        return explain(archive, tree.turns[end].call.call_id, fact)
+    if trace.verdict == "never_sent" or (trace.verdict == "lost_in_summary" and not trace.summary_call_id):
+        trace = explain(archive, tree.turns[end].call.call_id, fact)
+    if is_marked and trace.verdict == "never_sent":
+        pattern = fact_pattern(fact)
+        return trace if any(holds(line.text, pattern) for line in tree.lines) else None
     return trace
 
 
