@@ -16,7 +16,6 @@ from tests.support import traffic
 from tests.support.traffic import EPOCH, assistant, chat, record, system, user
 from tests.transfer.samples import imported, jsonl, log_line
 
-FORMAT_1 = Path(__file__).parent / "format_1"
 PRIVATE = "ann@example.com paid with 4111 1111 1111 1111 for order A-12345"
 
 
@@ -138,9 +137,11 @@ def test_forget_and_prune_neither_ship_a_call_again_nor_let_one_come_back(archiv
 
 
 @pytest.mark.parametrize("name", ["calls.jsonl", "calls.parquet"])
-def test_files_of_format_1_still_import_and_play(name):
-    """These files were written by the first release. Never write them again."""
-    calls = imported(FORMAT_1 / name)
+@pytest.mark.parametrize("version", ["format_1", "format_2"])
+def test_files_of_every_format_still_import_and_play(version, name):
+    """Each was written by the release that brought its format. Never write them again."""
+    path = Path(__file__).parent / version / name
+    calls = imported(path)
     assert [call.outcome for call in calls[:5]] == ["ok", "ok", "ok", "truncated", "ok"]
     assert (len(calls), calls[0].user_id, json.loads(calls[0].state)["big"]) == (11, "zoë", 2**70)
     assert (calls[2].reply_text, calls[2].chunk_ms) == ("Hello.", (10, 20, 30, 40, 50, 60))
@@ -149,6 +150,6 @@ def test_files_of_format_1_still_import_and_play(name):
         8,
         "refund",
     )
-    with Playback(FORMAT_1 / name) as server:
+    with Playback(path) as server:
         assert post(server, b"\xff\x00RIFF", "/v1/audio/speech")[2] == b"\x89PNG\xfe"
         assert post(server, calls[2].request, "/v1/chat/completions?api-version=1")[2].endswith(b"[DONE]\n\n")
