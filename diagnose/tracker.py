@@ -36,6 +36,7 @@ from tapeduck.diagnose.settings import CheckSettings
 from tapeduck.store.ids import new_id
 from tapeduck.store.pricing import Pricing
 from tapeduck.store.records import Call
+from tapeduck.store.transfer.rebuilt_notes import REBUILT
 from tapeduck.wire.meaning import USER
 
 log = logging.getLogger(__name__)
@@ -291,7 +292,7 @@ def _index_keys(context: Context, node: Node) -> Iterator[int]:
         yield message_index_key(prompt.keys[-1])
     if node.branch.inferred and node.reply and call.own_tool_calls and (made := call.own_tool_calls[-1].id):
         yield tool_call_index_key(node.reply[-1], made)
-    if call.response_id and call.protocol.can_continue(prompt.options):
+    if call.response_id and (call.protocol.can_continue(prompt.options) or REBUILT in call.notes):
         yield index_key(call.response_id)
     if not node.is_ok:
         scope = scope_of(None if node.branch.inferred else node.branch.conversation, call.user_id)

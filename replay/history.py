@@ -8,9 +8,10 @@ from collections import OrderedDict
 from functools import lru_cache
 from typing import Any
 
-from tapeduck.replay.draft import Draft, Item, Skip
+from tapeduck.replay.draft import Draft, Item, Skip, split_instructions
 from tapeduck.store.archive import Archive
 from tapeduck.store.records import Call
+from tapeduck.store.transfer import rebuilt_notes
 from tapeduck.wire.endpoints import WEBSOCKET
 from tapeduck.wire.jsontext import NotJSON, as_object, as_objects, loads
 from tapeduck.wire.meaning import REFERENCE
@@ -18,6 +19,7 @@ from tapeduck.wire.reply import Reply
 
 REDACTED = "the call was redacted, so the model saw placeholders"
 
+_CONTINUED = "previous_response_id replaced by the history in the archive"
 _STREAM_FIELDS = ("stream", "stream_options")
 _EVENT_FIELDS = ("type", "event_id", "stream_id", "generate")
 _REMEMBERED = 256
@@ -58,6 +60,8 @@ class History:
             if draft.body.get("type") == "response.steer":
                 raise Skip("it only steered another response, and has no settings of its own")
             draft = draft.without(*_EVENT_FIELDS).noting("sent over HTTP, not a WebSocket")
+        if rebuilt_notes.REBUILT in call.notes:
+            draft = self._from_trace(call, draft)
         return self._standing_alone(call, draft) if call.protocol.has_itemised_replies else draft
 
     def reply(self, call: Call) -> Reply:
@@ -77,11 +81,30 @@ class History:
             raise Skip("its recorded response could not be decoded")
         return reply
 
+    def _from_trace(self, call: Call, draft: Draft) -> Draft:
+        """Says what the trace left out, since a changed answer may be due to that and not to the model."""
+        if rebuilt_notes.MESSAGES_MISSING in call.notes:
+            raise Skip(rebuilt_notes.MESSAGES_MISSING)
+        unknown = (rebuilt_notes.TOOLS_UNKNOWN, rebuilt_notes.PARAMETERS_UNKNOWN)
+        draft = draft.noting("rebuilt from a trace", *(note for note in unknown if note in call.notes))
+        if not call.previous_response_id:
+            return draft
+        if not all(
+            one.protocol is call.protocol for one in self._load(_RESPONSE_CALL, [call.previous_response_id])
+        ):
+            raise Skip("it continues a response that was recorded in another protocol")
+        earlier, is_redacted = self._transcript(call.previous_response_id)
+        # A stored response does not pass on its instructions.
+        earlier = [item for item in earlier if call.protocol.read_message(item).speaker != "system"]
+        instructions = len(split_instructions(draft.messages)[0])
+        draft = draft.with_items(draft.items[:instructions] + earlier + draft.items[instructions:])
+        return draft.noting(_CONTINUED, *([REDACTED] if is_redacted else []))
+
     def _standing_alone(self, call: Call, draft: Draft) -> Draft:
         earlier: list[Item] = []
         if previous := draft.options.previous_id:
             earlier, is_redacted = self._transcript(previous)
-            draft = draft.noting("previous_response_id replaced by the history in the archive")
+            draft = draft.noting(_CONTINUED)
             draft = draft.noting(REDACTED) if is_redacted else draft
         elif conversation := draft.options.conversation:
             earlier, notes = self._conversation(conversation, call)

@@ -1,11 +1,11 @@
 """Writing selected calls to a file, which appears whole or not at all, and only its owner can read."""
 
 import gzip
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal
+from typing import IO, Literal, cast
 
 from tapeduck.store.errors import UsageError
 from tapeduck.store.folder import Folder, sync
@@ -22,23 +22,30 @@ def format_of(path: Path) -> Format:
 
 
 def export_calls(path: Path, form: Format, calls: Iterable[Call], rows: Iterable[Row] = ()) -> None:
-    """Only a `duckdb` file has a place for `rows`. A fixture whose name ends with .gz is compressed."""
+    """Only a `duckdb` file has a place for `rows`."""
+    if form == "jsonl":
+        export_lines(path, lambda file: write_fixture(file, calls))
+        return
     with _draft(path) as draft:
         if form == "duckdb":
             from tapeduck.store.transfer.snapshot import write_snapshot
 
             write_snapshot(draft, calls, rows)
             return
-        with draft.open("wb") as file:
-            if form == "parquet":
-                from tapeduck.store.transfer.columnar import write_parquet
+        from tapeduck.store.transfer.columnar import write_parquet
 
-                write_parquet(file, calls)
-            elif path.suffix == ".gz":
-                with gzip.GzipFile("", "wb", fileobj=file, mtime=0) as packed:
-                    write_fixture(packed, calls)
-            else:
-                write_fixture(file, calls)
+        with draft.open("wb") as file:
+            write_parquet(file, calls)
+
+
+def export_lines(path: Path, write: Callable[[IO[bytes]], None]) -> None:
+    """A file whose name ends with .gz is compressed."""
+    with _draft(path) as draft, draft.open("wb") as file:
+        if path.suffix == ".gz":
+            with gzip.GzipFile("", "wb", fileobj=file, mtime=0) as packed:
+                write(cast(IO[bytes], packed))
+        else:
+            write(file)
 
 
 def check_target(path: Path) -> None:

@@ -50,6 +50,10 @@ class BadRecord(ValueError):
     """Says why a line or row is no call."""
 
 
+class UnknownRecord(BadRecord):
+    """It has the shape of no format that we read."""
+
+
 def to_fields(call: Call) -> dict[str, Any]:
     return {
         MARK: VERSION,

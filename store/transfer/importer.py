@@ -5,8 +5,9 @@ So a look at the archive tells which calls are new, even after an import was kil
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -21,7 +22,9 @@ from tapeduck.store.locks import FileLock
 from tapeduck.store.records import Call
 from tapeduck.store.transfer.batches import batches
 from tapeduck.store.transfer.logs import NO_TIME
-from tapeduck.store.transfer.reading import Problem, SourceReader
+from tapeduck.store.transfer.outcomes import Item, PassedOver, Problem
+from tapeduck.store.transfer.reading import SourceReader
+from tapeduck.store.transfer.rebuilt_notes import REBUILT
 from tapeduck.store.transfer.sources import Source
 
 log = logging.getLogger(__name__)
@@ -40,6 +43,9 @@ class Summary:
     merged_before: int = 0
     """Shipped files that an earlier import took whole, and this one did not open."""
     undated: int = 0
+    rebuilt: int = 0
+    passed_over: Counter[str] = field(default_factory=Counter)
+    """How many of each thing gave no call, though nothing is wrong with them."""
 
 
 def import_sources(
@@ -106,19 +112,26 @@ class _Import:
                 yield from self._calls_of(source, done)
             done += source.size
             self._on_progress(done)
+        yield from self._only_calls(self._reader.finish())
 
     def _calls_of(self, source: Source, done: int) -> Iterator[Call]:
         self._summary.files += 1
         before = self._summary.problems
-        for item in self._reader.read(source):
+        for call in self._only_calls(self._reader.read(source)):
             self._on_progress(done + source.size * self._reader.share)
+            yield call
+        if source.shipment and self._summary.problems == before:
+            self._whole.append(source.shipment)
+
+    def _only_calls(self, items: Iterable[Item]) -> Iterator[Call]:
+        for item in items:
             if isinstance(item, Problem):
                 self._summary.problems += 1
                 self._on_problem(item)
+            elif isinstance(item, PassedOver):
+                self._summary.passed_over[item.what] += 1
             else:
                 yield item
-        if source.shipment and self._summary.problems == before:
-            self._whole.append(source.shipment)
 
     def _add(self, batch: list[Call]) -> None:
         summary = self._summary
@@ -135,6 +148,7 @@ class _Import:
         summary.added += len(new)
         summary.present += len(batch) - len(new)
         summary.undated += sum(NO_TIME in call.notes for call in new)
+        summary.rebuilt += sum(REBUILT in call.notes for call in new)
 
     def _stored(self, view: str, column: str, wanted: list[str | None]) -> set[str]:
         sql = f"SELECT {column} FROM {view} WHERE {column} IN (SELECT unnest(?::VARCHAR[]))"

@@ -5,24 +5,27 @@ it takes no others with it.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from tapeduck.store.transfer.fields import BadRecord
+from tapeduck.store.transfer.fields import BadRecord, UnknownRecord
 from tapeduck.wire.jsontext import NotJSON, loads
 
 Found = tuple[int, dict[str, Any] | BadRecord]
 
 PIECE_CHARS = 1 << 20
+NOT_UTF_8 = "the text is not UTF-8; save it as UTF-8, or name its --encoding"
 _TOKEN = re.compile(r'[{}]|"(?:[^"\\\n]++|\\.)*+(?:(?P<closed>")|\\?)')
 _BETWEEN = re.compile(r"[\s,\[\]\ufeff\x00\x1a\x1e]*")
-_UNDECODED = re.compile("[\udc80-\udcff]")
+UNDECODED = re.compile("[\udc80-\udcff]")
 _POSITION = re.compile(r"(?: at)?: line (\d+) column (\d+) \(char \d+\)")
 
 
-def objects(text: IO[str]) -> Iterator[Found]:
-    """Each object, or why it is broken, with the line on which it starts."""
+def objects(text: IO[str], start: Iterable[str] = ()) -> Iterator[Found]:
+    """Each object, or why it is broken, with the line on which it starts. `start` was read already."""
     scanner = _Scanner()
+    for piece in filter(None, start):
+        yield from scanner.feed(piece)
     while piece := text.readline(max(PIECE_CHARS, len(scanner.carry))):
         yield from scanner.feed(piece)
     yield from scanner.finish()
@@ -76,7 +79,7 @@ class _Scanner:
                 if text[at] != "{":
                     self._skipping = True
                     if self._blamed != self._line:
-                        yield self._line, BadRecord(f"not a JSON object: {text[at : at + 40].strip()}")
+                        yield self._line, UnknownRecord(f"not a JSON object: {text[at : at + 40].strip()}")
                     return
                 self._began = self._line
                 self._opening = text[: at + 1] if self._at_line_start and not text[:at].strip() else None
@@ -101,8 +104,8 @@ class _Scanner:
         text, is_cut = "".join(self._parts), bool(self._depth)
         self._parts, self._depth, self._opening = [], 0, None
         try:
-            if _UNDECODED.search(text):
-                raise BadRecord("the text is not UTF-8; save it as UTF-8, or name its --encoding")
+            if UNDECODED.search(text):
+                raise BadRecord(NOT_UTF_8)
             return self._began, loads(text.rstrip())
         except (NotJSON, BadRecord) as error:
             self._blamed = self._line - (is_cut and self._at_line_start)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from tapeduck.store.ids import new_id
 from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.records import Call, Exchange
-from tapeduck.store.transfer.fields import BadRecord
+from tapeduck.store.transfer.fields import BadRecord, UnknownRecord
 from tapeduck.store.transfer.log_bodies import (
     in_own_protocol,
     media_headers,
@@ -134,10 +134,9 @@ class LogReader:
         if "messages" in request:
             request, response = in_own_protocol(request, line.others, response, is_built)
         self._clock += timedelta(microseconds=1)
-        history = request.get("messages", request.get("input"))
         path = path_of(request, response)
         exchange = Exchange(
-            call_id=_call_id(line.at, line.digest, len(history) if isinstance(history, list) else 1),
+            call_id=_call_id(line.at, line.digest, _history_length(request)),
             started_at=(line.at or self._clock).astimezone(UTC),
             path=path,
             request_headers=_headers(line),
@@ -152,6 +151,18 @@ class LogReader:
             notes=(*([] if line.at else [NO_TIME]), *([_BUILT] if is_built else [])),
         )
         return replace(self._decoder.decode(exchange), request_headers=())
+
+
+def first_call_id(value: dict[str, Any]) -> str:
+    """The id of a line that holds one call, where no equal line stands before it. Raises BadRecord."""
+    known = _sort_fields(value)[0]
+    request, at = _request(known), _time(known)
+    return _call_id(at, _digest(known, request, at) + b"1", _history_length(request))
+
+
+def _history_length(request: dict[str, Any]) -> int:
+    history = request.get("messages", request.get("input"))
+    return len(history) if isinstance(history, list) else 1
 
 
 def _sort_fields(value: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -220,7 +231,7 @@ def _request(known: dict[str, Any]) -> dict[str, Any]:
     if "messages" not in request:
         if "input" in request or "prompt" in request:
             return request
-        raise BadRecord("it has no messages")
+        raise UnknownRecord("it has no messages")
     if not (isinstance(request["messages"], list) and request["messages"]):
         raise BadRecord("its messages are not a list, or an empty one")
     for position, message in enumerate(request["messages"]):

@@ -1,43 +1,48 @@
-"""The calls in a file of any kind that we read. Its first bytes tell the kind, whatever its name."""
+"""The calls in files of any kind that we read. A file's content tells its kind, whatever its name."""
 
-import codecs
-import gzip
 import io
-import json
+import logging
 import os
 import shutil
 import sys
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
+
+from msgspec.structs import replace
 
 from tapeduck.store.errors import UsageError
 from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.records import Call
-from tapeduck.store.transfer.fields import MARK, BadRecord, from_fields, to_fields
+from tapeduck.store.transfer.documents import documents
+from tapeduck.store.transfer.fields import MARK, BadRecord, UnknownRecord, from_fields, to_fields
 from tapeduck.store.transfer.fixture import from_line
-from tapeduck.store.transfer.jsonstream import objects
+from tapeduck.store.transfer.formats import FORMATS
+from tapeduck.store.transfer.formats.base import Place
 from tapeduck.store.transfer.logs import LogReader
+from tapeduck.store.transfer.loose import Fields
+from tapeduck.store.transfer.outcomes import Item, PassedOver, Problem
 from tapeduck.store.transfer.sources import Source, find_sources
+from tapeduck.store.transfer.spool import Spool
+from tapeduck.store.transfer.text import GZIP_ERRORS, GZIP_MAGIC, as_text, is_binary, peek, unpacked
+from tapeduck.store.transfer.traces.rebuilding import calls_of_trace
+from tapeduck.store.transfer.traces.span import Span
 
-_HEAD_BYTES = 16
-_PACKED = {b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"BZh9": "bzip2"}
+log = logging.getLogger(__name__)
 
-
-class Problem(NamedTuple):
-    """Something that could not be read."""
-
-    place: str
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{self.place}: {self.reason}"
+_KINDS = (
+    "tapeduck reads its own exports, logs with messages, Langfuse and OpenTelemetry traces, "
+    "LiteLLM logs, OpenAI batches, vcrpy cassettes and HAR files"
+)
 
 
 class SourceReader:
+    """Give each file to `read`, and then call `finish`: a trace or a batch may span several files."""
+
     def __init__(self, decoder: Decoder, encoding: str | None = None) -> None:
         try:
             if encoding is not None:
@@ -47,8 +52,10 @@ class SourceReader:
         self.share = 0.0
         """How much of the present file has been read, from 0 to 1."""
         self._decoder, self._encoding = decoder, encoding
+        self._formats = [form(decoder) for form in FORMATS]
+        self._spans: Spool[Span] = Spool()
 
-    def read(self, source: Source) -> Iterator[Call | Problem]:
+    def read(self, source: Source) -> Iterator[Item]:
         self.share = 0.0
         try:
             with source.fetch() as path, ExitStack() as opened:
@@ -56,20 +63,23 @@ class SourceReader:
                 yield from self._by_kind(source, raw, path if raw.seekable() else None)
         except BadRecord as error:
             yield Problem(source.name, str(error))
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        except GZIP_ERRORS as error:
             yield Problem(source.name, f"the gzip data is damaged or cut short ({error})")
         except UnicodeError as error:
             yield Problem(source.name, f"the rest of the text cannot be decoded ({error})")
         except OSError as error:
             yield Problem(source.name, f"it cannot be read ({error.strerror or error})")
 
-    def _by_kind(self, source: Source, raw: IO[bytes], path: Path | None) -> Iterator[Call | Problem]:
-        head, stream = _peek(raw)
-        if head.startswith(b"\x1f\x8b"):
-            head, stream = _peek(gzip.GzipFile(fileobj=stream))
-            path = None
-        if kind := next((kind for magic, kind in _PACKED.items() if head.startswith(magic)), None):
-            raise BadRecord(f"it is a {kind} file; unpack it first")
+    def finish(self) -> Iterator[Item]:
+        for form in self._formats:
+            yield from form.finish()
+        for records in self._spans.drain():
+            yield from calls_of_trace(records, self._decoder)
+
+    def _by_kind(self, source: Source, raw: IO[bytes], path: Path | None) -> Iterator[Item]:
+        head, stream = peek(raw)
+        path = None if head.startswith(GZIP_MAGIC) else path
+        head, stream = unpacked(head, stream)
         if head.startswith(b"PAR1") or head[8:12] == b"DUCK":
             with NamedTemporaryFile() as copy:
                 if path is None:
@@ -77,11 +87,13 @@ class SourceReader:
                     copy.flush()
                 yield from self._rows(source.name, path or Path(copy.name), head.startswith(b"PAR1"))
             return
-        for item in self._lines(source.name, _as_text(stream, head, self._encoding)):
+        if is_binary(head):
+            raise BadRecord("it is not JSON text, a Parquet file or a DuckDB file")
+        for item in self._text(source, as_text(stream, head, self._encoding)):
             self.share = raw.tell() / source.size if source.size and raw.seekable() else 0.0
             yield item
 
-    def _rows(self, name: str, path: Path, is_parquet: bool) -> Iterator[Call | Problem]:
+    def _rows(self, name: str, path: Path, is_parquet: bool) -> Iterator[Item]:
         from tapeduck.store.transfer.columnar import read_parquet
         from tapeduck.store.transfer.snapshot import read_snapshot
 
@@ -91,70 +103,76 @@ class SourceReader:
             else ((at, to_fields(call)) for at, call in read_snapshot(path, self._decoder))
         )
         for number, (self.share, row) in enumerate(rows, start=1):
-            yield from _attempt(f"{name}, row {number}", self._row, row)
+            try:
+                yield from_fields(row, self._decoder)
+            except BadRecord as error:
+                yield Problem(f"{name}, row {number}", str(error))
 
-    def _row(self, row: dict[str, Any]) -> list[Call]:
-        return [from_fields(row, self._decoder)]
-
-    def _lines(self, name: str, text: IO[str]) -> Iterator[Call | Problem]:
-        log = LogReader(self._decoder)
-
-        def read(line: dict[str, Any]) -> list[Call]:
-            return [from_line(line, self._decoder)] if MARK in line else log.calls(line)
-
-        for number, value in objects(text):
+    def _text(self, source: Source, text: IO[str]) -> Iterator[Item]:
+        """Problems wait until some object is of a known kind, so that a foreign file gets one message."""
+        own_log = LogReader(self._decoder)
+        waiting: list[tuple[int, BadRecord]] = []
+        is_known = False
+        for line, value in documents(text):
+            place = Place(source.name, line)
+            items: list[Item] = []
             if isinstance(value, BadRecord):
-                yield Problem(f"{name}:{number}", str(value))
+                waiting.append((line, value))
             else:
-                yield from _attempt(f"{name}:{number}", read, value)
+                try:
+                    items += self._object(value, place, own_log)
+                    is_known = True
+                except BadRecord as error:
+                    waiting.append((line, error))
+                    is_known = is_known or not isinstance(error, UnknownRecord)
+            if is_known:
+                yield from (Problem(f"{source.name}:{at}", str(error)) for at, error in waiting)
+                yield from items
+                waiting.clear()
+        if waiting:
+            yield _unreadable(source, *waiting[0], len(waiting))
+
+    def _object(self, value: dict[str, Any], place: Place, own_log: LogReader) -> Iterator[Item]:
+        if MARK in value:
+            yield from_line(value, self._decoder)
+            return
+        record = Fields(value)
+        if not (form := next((form for form in self._formats if form.recognises(record)), None)):
+            yield from own_log.calls(value)
+            return
+        for item in form.read(record, place):
+            if isinstance(item, Span):
+                self._spans.add(item.trace_id, replace(item, origin=form.name, place=str(place)))
+            else:
+                yield item
+
+
+def _unreadable(source: Source, line: int, first: BadRecord, count: int) -> Problem | PassedOver:
+    if not isinstance(first, UnknownRecord):
+        more = f"; nor can anything after it be read ({count - 1:,} more)" if count > 1 else ""
+        return Problem(f"{source.name}:{line}", f"{first}{more}")
+    if source.may_be_unrelated:
+        return PassedOver("YAML and CSV files that are no cassettes or Langfuse exports")
+    return Problem(source.name, f"it is of no known kind (line {line}: {first}); {_KINDS}")
 
 
 def read_calls(*paths: str | os.PathLike[str], encoding: str | None = None) -> list[Call]:
-    """All the calls in some fixtures, exports or logs. Raises UsageError at anything unreadable."""
-    reader, calls = SourceReader(Decoder(), encoding), []
-    for source in find_sources(paths):
-        for item in reader.read(source):
+    """All the calls in some fixtures, exports, traces or logs. Raises UsageError at anything unreadable."""
+    reader = SourceReader(Decoder(), encoding)
+    calls: list[Call] = []
+    passed_over: Counter[str] = Counter()
+
+    def take(items: Iterator[Item]) -> Iterator[Call]:
+        for item in items:
             if isinstance(item, Problem):
                 raise UsageError(f"{item}.")
-            calls.append(item)
+            if isinstance(item, PassedOver):
+                passed_over[item.what] += 1
+            else:
+                yield item
+
+    calls += take(chain.from_iterable(map(reader.read, find_sources(paths))))
+    calls += sorted(take(reader.finish()), key=lambda call: call.started_at)
+    for what, count in passed_over.items():
+        log.warning("Passed over %s: %d.", what, count)
     return calls
-
-
-def _attempt(
-    place: str, read: Callable[[dict[str, Any]], list[Call]], value: dict[str, Any]
-) -> Sequence[Call | Problem]:
-    try:
-        return read(value)
-    except BadRecord as error:
-        return [Problem(place, str(error))]
-
-
-def _as_text(stream: IO[bytes], head: bytes, encoding: str | None) -> IO[str]:
-    """Lines end at CR and LF only. Bytes that are not in the encoding spoil only their own line."""
-    # A log that was truncated while its writer had it open starts with zeros.
-    found = "utf-8" if head.startswith(bytes(4)) else json.detect_encoding(head)
-    if found.startswith(("utf-16", "utf-32")):
-        return io.TextIOWrapper(stream, found, errors="surrogatepass")
-    if any(0 < byte < 9 for byte in head):
-        raise BadRecord("it is not JSON text, a Parquet file or a DuckDB file")
-    named = None if head.startswith(codecs.BOM_UTF8) else encoding
-    return io.TextIOWrapper(stream, named or "utf-8-sig", errors="surrogateescape")
-
-
-def _peek(stream: IO[bytes] | gzip.GzipFile) -> tuple[bytes, IO[bytes]]:
-    head = stream.read(_HEAD_BYTES)
-    return head, io.BufferedReader(_Rewound(head, stream), 64 << 10)
-
-
-class _Rewound(io.RawIOBase):
-    """A stream with its first bytes put back, which a pipe cannot do itself."""
-
-    def __init__(self, head: bytes, rest: Any) -> None:
-        self._head, self._rest = io.BytesIO(head), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        # One read at a time, so that what precedes damage in a gzip file is not lost with it.
-        return int(self._head.readinto(buffer) or self._rest.readinto1(buffer))

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -17,7 +17,10 @@ from tapeduck.store.transfer.places import Bucket, is_url
 
 log = logging.getLogger(__name__)
 
-_READABLE = re.compile(r"\.(jsonl?|ndjson|log|parquet|duckdb)([.-][\d-]+)?(\.gz)?$", re.IGNORECASE)
+_READABLE = re.compile(
+    r"\.(jsonl?|ndjson|log|parquet|duckdb|har|ya?ml|csv)([.-][\d-]+)?(\.gz)?$", re.IGNORECASE
+)
+_OFTEN_UNRELATED = re.compile(r"\.(ya?ml|csv)(\.gz)?$", re.IGNORECASE)
 _SHIPPED = re.compile(r"date=[\d-]+/(.+-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})\.parquet$")
 
 
@@ -28,6 +31,13 @@ class Source:
     """0 if it is not known."""
     fetch: Callable[[], AbstractContextManager[Path | None]]
     """Gives a path on this machine, or None for stdin."""
+    is_named: bool = True
+    """False for a file that was found in a folder."""
+
+    @property
+    def may_be_unrelated(self) -> bool:
+        """A folder of logs often holds a config or a table too, which must not fail the import."""
+        return not self.is_named and bool(_OFTEN_UNRELATED.search(self.name))
 
     @property
     def shipment(self) -> str | None:
@@ -50,7 +60,9 @@ def _sources(where: str) -> list[Source]:
         bucket = Bucket(where)
         sizes = bucket.sizes()
         return [
-            Source(f"{bucket.url}/{name}".rstrip("/"), sizes[name], partial(_download, bucket, name))
+            Source(
+                f"{bucket.url}/{name}".rstrip("/"), sizes[name], partial(_download, bucket, name), not name
+            )
             for name in ([""] if "" in sizes else _readable(where, list(sizes)))
         ]
     path = Path(where).expanduser()
@@ -58,7 +70,7 @@ def _sources(where: str) -> list[Source]:
         raise UsageError(f"There is no file or folder {where}.")
     if not path.is_dir():
         return [_local(path)]
-    return [_local(path / name) for name in _readable(where, list(_walk(path)))]
+    return [replace(_local(path / name), is_named=False) for name in _readable(where, list(_walk(path)))]
 
 
 def _local(path: Path) -> Source:
@@ -74,6 +86,8 @@ def _walk(root: Path) -> Iterator[str]:
     for place, folders, names in os.walk(root, onerror=refuse):
         if "archive.duckdb" in names and "tail" in folders:
             folders.clear()  # the rest of an archive is read through its database
+            own = Folder(Path(place))
+            names = [name for name in names if name not in (own.settings.name, own.salt.name)]
         yield from ((Path(place) / name).relative_to(root).as_posix() for name in names)
 
 

@@ -1,7 +1,9 @@
 import sys
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import click
 
@@ -9,7 +11,6 @@ from tapeduck.cli.options import Site, selection_options, site_options
 from tapeduck.store.errors import Inconclusive, UsageError
 
 if TYPE_CHECKING:
-    from tapeduck.store.archive import Archive
     from tapeduck.store.records import Call
     from tapeduck.store.selection import Selection
     from tapeduck.store.transfer.exporter import Format
@@ -20,65 +21,83 @@ if TYPE_CHECKING:
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["jsonl", "parquet", "duckdb"]),
+    type=click.Choice(["jsonl", "parquet", "duckdb", "otlp"]),
     help="The kind of file.  [default: by the name's ending, else jsonl]",
 )
 @click.option("--redact", is_flag=True, help="Apply the config's redaction rules, or else the built-in ones.")
+@click.option("--content", is_flag=True, help="For otlp: put messages, replies and tools in the spans.")
 @selection_options
 @site_options
-def command(site: Site, selection: "Selection", target: str, form: "Format | None", redact: bool) -> None:
-    """Write calls to a fixture, a Parquet file or a DuckDB file.
+def command(
+    site: Site,
+    selection: "Selection",
+    target: str,
+    form: "Format | Literal['otlp'] | None",
+    redact: bool,
+    content: bool,
+) -> None:
+    """Write calls to a fixture, a Parquet file, a DuckDB file or OpenTelemetry spans.
 
     A jsonl fixture holds one call a line, with exact bodies and no credentials. `tapeduck playback`
-    serves it, and `tapeduck import` reads all three kinds.
+    serves it, and `tapeduck import` reads every kind.
     """
     from tapeduck.cli.output import note, progress_bar
-    from tapeduck.store.transfer.exporter import export_calls, format_of
+    from tapeduck.store.transfer.exporter import export_calls, export_lines, format_of
     from tapeduck.store.transfer.fixture import write_fixture
+    from tapeduck.store.transfer.otlp.envelopes import SpanWriter
+    from tapeduck.store.transfer.otlp.spans import is_model_call
     from tapeduck.store.transfer.places import is_url
+    from tapeduck.store.transfer.redaction import redactor_for
     from tapeduck.store.transfer.snapshot import side_rows
 
     path = Path(target).expanduser()
     form = form or format_of(path)
-    if target == "-" and form != "jsonl":
-        raise UsageError(f"Only jsonl can go to stdout. Name a file for {form}.")
+    if target == "-" and form not in ("jsonl", "otlp"):
+        raise UsageError(f"Only jsonl and otlp can go to stdout. Name a file for {form}.")
     if is_url(target):
-        raise UsageError("--to names a file on this machine. `tapeduck ship` writes to a bucket.")
+        raise UsageError(
+            "--to names a file on this machine. `tapeduck ship` writes to a bucket or an endpoint."
+        )
+    if content and form != "otlp":
+        raise UsageError(f"--content is for --format otlp. A {form} file always holds the content.")
     archive = site.open()
-    if not (total := archive.count(selection)):
-        raise Inconclusive("No call matches, so nothing was written.")
-    counts = {"all": 0, "redacted": 0, "metadata": 0}
+    counts: Counter[str] = Counter()
 
-    def counted(calls: Iterable["Call"]) -> Iterable["Call"]:
+    def counted(calls: Iterable["Call"]) -> Iterator["Call"]:
         for call in calls:
-            counts["all"] += 1
-            counts["redacted"] += call.redacted
-            counts["metadata"] += call.request is None
+            if form == "otlp" and not is_model_call(call):
+                counts["other"] += 1
+                continue
+            counts.update(all=1, redacted=int(call.redacted), metadata=int(call.request is None))
             yield call
 
-    calls = counted(_redacted(archive, archive.calls(selection)) if redact else archive.calls(selection))
+    total, calls = archive.count(selection), archive.calls(selection)
+    # Spans are meant for another system, so the config's rules also reach calls that are older than they.
+    redactor = redactor_for(archive, or_built_in=redact) if redact or form == "otlp" else None
+    calls = counted(map(redactor.redact, calls) if redactor else calls)
+    if (first := next(calls, None)) is None:
+        raise Inconclusive(f"No {'model ' * bool(total)}call matches, so nothing was written.")
+    calls = chain([first], calls)
+    spans = SpanWriter(archive, content, redactor.text if redactor else str)
     if target == "-":
-        write_fixture(sys.stdout.buffer, calls)
+        (spans.write if form == "otlp" else write_fixture)(sys.stdout.buffer, calls)
         sys.stdout.flush()
     else:
         with progress_bar() as bar:
-            # Replay results quote the calls, and the rules do not reach them.
-            rows = () if redact else side_rows(archive, selection)
-            export_calls(path, form, bar.track(calls, total, description="Exporting"), rows)
+            tracked = bar.track(calls, total, description="Exporting")
+            if form == "otlp":
+                export_lines(path, lambda file: spans.write(file, tracked))
+            else:
+                # Replay results quote the calls, and the rules do not reach them.
+                export_calls(path, form, tracked, () if redact else side_rows(archive, selection))
     place = "stdout" if target == "-" else path
     note(f"Exported {counts['all']:,} call{'s' * (counts['all'] != 1)} to {place}.")
     if counts["redacted"] or redact:
         note(f"Redacted, so not exact: {counts['redacted']:,}.")
-    if counts["metadata"]:
-        note(f"In the metadata tier, so with no bodies to play back: {counts['metadata']:,}.")
-
-
-def _redacted(archive: "Archive", calls: Iterable["Call"]) -> Iterable["Call"]:
-    from tapeduck.store.ingest.decoder import Decoder
-    from tapeduck.store.privacy.redactor import Redactor
-    from tapeduck.store.privacy.rules import BUILT_IN
-
-    privacy = archive.settings.privacy
-    if not (privacy.redact or privacy.patterns):
-        privacy = privacy.model_copy(update={"redact": tuple(BUILT_IN)})
-    return map(Redactor(privacy, Decoder(), archive.folder).redact, calls)
+    if counts["other"]:
+        note(f"Left out, since they are no model calls: {counts['other']:,}.")
+    if form == "otlp" and not content:
+        note("The spans hold no messages. --content adds them, and `tapeduck import` needs them.")
+    elif counts["metadata"]:
+        lacking = "content" if form == "otlp" else "bodies to play back"
+        note(f"In the metadata tier, so with no {lacking}: {counts['metadata']:,}.")

@@ -10,7 +10,7 @@ from tapeduck.store.errors import Inconclusive, TapeduckError
 
 if TYPE_CHECKING:
     from tapeduck.store.transfer.importer import Summary
-    from tapeduck.store.transfer.reading import Problem
+    from tapeduck.store.transfer.outcomes import Problem
 
 _PROBLEMS_SHOWN = 200
 
@@ -20,10 +20,11 @@ _PROBLEMS_SHOWN = 200
 @click.option("--encoding", metavar="NAME", help="Of text that is not Unicode, such as cp1252.")
 @site_options
 def command(site: Site, paths: tuple[str, ...], encoding: str | None) -> None:
-    """Add calls from exports, shipped files and your own JSONL logs.
+    """Add calls from exports, traces, cassettes and your own JSONL logs.
 
     PATH is a file, a folder, s3://BUCKET/PREFIX, or - for stdin. A log has one object a line, with
     ts, session_id, model, messages and response; or just messages, for a whole conversation.
+    Langfuse, OpenTelemetry, LiteLLM, OpenAI Batch, vcrpy and HAR files are told by their content.
     Importing twice adds nothing. A broken line is reported, the rest loads, and the exit status is 1.
     """
     from tapeduck.cli.output import note, progress_bar
@@ -62,6 +63,10 @@ def command(site: Site, paths: tuple[str, ...], encoding: str | None) -> None:
             relink=link,
         )
     click.echo(_in_words(summary))
+    if summary.rebuilt:
+        note(f"Rebuilt from traces, so not byte for byte: {summary.rebuilt:,}.")
+    for what, number in summary.passed_over.items():
+        note(f"Passed over {what}: {number:,}.")
     if summary.undated:
         note(f"The log gives no time for {summary.undated:,} of them, so they have that of this import.")
     if summary.problems:

@@ -1,5 +1,8 @@
 import signal
+import socket
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
@@ -9,31 +12,59 @@ from tapeduck.store.errors import TapeduckError, UsageError
 
 if TYPE_CHECKING:
     from tapeduck.store.archive import Archive
+    from tapeduck.store.transfer.otlp.endpoint import Endpoint
     from tapeduck.store.transfer.places import Place
 
 
 @click.command("ship")
-@click.option("--to", "target", metavar="PLACE", required=True, help="A folder, or s3://BUCKET/PREFIX.")
+@click.option(
+    "--to",
+    "target",
+    metavar="PLACE",
+    required=True,
+    help="A folder, s3://BUCKET/PREFIX, or the URL of an OTLP/HTTP endpoint.",
+)
 @click.option("--every", metavar="AGE", help="Keep running, and ship this often, such as 60s or 5m.")
 @click.option("--host-name", metavar="NAME", help="What the files call this host.  [default: its own name]")
+@click.option(
+    "--content", is_flag=True, help="For an endpoint: put messages, replies and tools in the spans."
+)
+@click.option(
+    "--redact", is_flag=True, help="For an endpoint: if the config has no rules, use the built-in ones."
+)
 @site_options
-def command(site: Site, target: str, every: str | None, host_name: str | None) -> None:
-    """Send new calls to a shared folder or bucket, as Parquet.
+def command(
+    site: Site, target: str, every: str | None, host_name: str | None, content: bool, redact: bool
+) -> None:
+    """Send new calls to a shared folder or bucket as Parquet, or to an endpoint as OpenTelemetry spans.
 
-    Each call that this archive recorded is sent exactly once, even if the command is killed.
+    Each call that this archive recorded is in exactly one file, even if the command is killed.
     `tapeduck import PLACE` merges the files of all hosts, and Spark or DuckDB can read them as they are.
     """
     from tapeduck.cli.output import note
     from tapeduck.store.settings import parse_duration
+    from tapeduck.store.transfer.otlp.endpoint import Endpoint, is_endpoint
     from tapeduck.store.transfer.places import open_place
     from tapeduck.wiring import archive_for
 
     seconds = None if every is None else parse_duration(every)
     if every is not None and not seconds:
         raise UsageError(f"--every takes a time with its unit, such as 60s or 5m, not {every!r}.")
-    archive, place = archive_for(site.config()), open_place(target)
+    config = site.config()
+    archive = archive_for(config)
+    ship_once: Callable[[], bool]
+    if is_endpoint(target):
+        endpoint = Endpoint(target, config.network.tls_context(), config.network.http_proxy)
+        url, ship_once = endpoint.url, partial(_ship_spans, archive, endpoint, host_name, content, redact)
+    elif content or redact:
+        raise UsageError(
+            "--content and --redact are for an OTLP endpoint. Files hold calls as they are stored."
+        )
+    else:
+        place = open_place(target)
+        url, ship_once = place.url, partial(_ship_files, archive, place, host_name)
     if seconds is None:
-        if not _ship_once(archive, place, host_name):
+        if not ship_once():
             click.echo("Nothing new to ship.")
             if archive.query("SELECT bool_and(source = 'import') FROM calls").rows[0][0]:
                 note("All calls in this archive were imported, and only those that it recorded are shipped.")
@@ -41,11 +72,11 @@ def command(site: Site, target: str, every: str | None, host_name: str | None) -
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    note(f"Shipping {archive.folder.root} to {place.url} every {every}.")
+    note(f"Shipping {archive.folder.root} to {url} every {every}.")
     while True:
         is_last = stop.is_set()  # one more round after the signal, for a host that is going away
         try:
-            _ship_once(archive, place, host_name)
+            ship_once()
         except (TapeduckError, OSError) as error:
             if is_last:
                 raise
@@ -55,7 +86,7 @@ def command(site: Site, target: str, every: str | None, host_name: str | None) -
         stop.wait(seconds)
 
 
-def _ship_once(archive: "Archive", place: "Place", host: str | None) -> bool:
+def _ship_files(archive: "Archive", place: "Place", host: str | None) -> bool:
     from tapeduck.store.transfer.shipping import ship
 
     archive.catch_up()
@@ -63,4 +94,30 @@ def _ship_once(archive: "Archive", place: "Place", host: str | None) -> bool:
     for file in ship(archive, place, host):
         click.echo(f"Shipped {file.calls:,} call{'s' * (file.calls != 1)}, {file.size:,} bytes: {file.path}")
         sent = True
+    return sent
+
+
+def _ship_spans(
+    archive: "Archive", endpoint: "Endpoint", host: str | None, content: bool, redact: bool
+) -> bool:
+    from tapeduck.cli.output import note
+    from tapeduck.store.transfer.otlp.envelopes import SpanWriter
+    from tapeduck.store.transfer.otlp.shipping import ship_spans
+    from tapeduck.store.transfer.redaction import redactor_for
+
+    archive.catch_up()
+    redactor = redactor_for(archive, or_built_in=redact)
+    writer = SpanWriter(archive, content, redactor.text, host or socket.gethostname())
+    sent, rejected, reason = False, 0, None
+    for delivery in ship_spans(writer, endpoint, redactor.redact):
+        count = len(delivery.call_ids)
+        click.echo(f"Shipped {count:,} span{'s' * (count != 1)} to {endpoint.url}.")
+        if delivery.lost_content:
+            note(f"Warning: call {delivery.call_ids[0]} is too large for it, and went without its content.")
+        sent, rejected, reason = True, rejected + delivery.rejected, delivery.reason or reason
+    if rejected:
+        raise TapeduckError(
+            f"{endpoint.url} rejected {rejected:,} of the spans, which are not sent again. "
+            f"It said {reason or 'nothing'!a}."
+        )
     return sent

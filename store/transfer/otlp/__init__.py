@@ -1,0 +1,1 @@
+"""Calls as OpenTelemetry GenAI spans, for a file or an OTLP/HTTP endpoint."""
