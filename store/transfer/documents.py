@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO
 
-from tapeduck.store.transfer.fields import BadRecord
+from tapeduck.store.transfer.fields import BadRecord, UnknownRecord
 from tapeduck.store.transfer.jsonstream import NOT_UTF_8, PIECE_CHARS, UNDECODED, Found, objects
+from tapeduck.wire.jsontext import as_object
 
 _PREAMBLE = re.compile(r"\s*(#.*|---|%YAML.*)?\s*")
 _CASSETTE = re.compile(r"""["']?((http_)?interactions["']?:|version["']?: *["']?1["']?\s*$)""")
@@ -34,13 +35,15 @@ def _cassette(text: str) -> Found:
     if UNDECODED.search(text):
         return 1, BadRecord(NOT_UTF_8)
     try:
-        return 1, yaml.load(text, yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader)
+        loaded = yaml.load(text, yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         return error.problem_mark.line + 1 if error.problem_mark else 1, BadRecord(
             f"bad YAML ({error.problem})"
         )
     except (yaml.YAMLError, ValueError) as error:
         return 1, BadRecord(f"bad YAML ({str(error).splitlines()[0]})")
+    listed = {name: value for name, value in as_object(loaded).items() if str(name).endswith("interactions")}
+    return 1, listed or UnknownRecord("it is YAML, but no cassette")
 
 
 def _rows(lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[Found]:

@@ -29,7 +29,7 @@ from tapeduck.store.transfer.outcomes import Item, PassedOver, Problem
 from tapeduck.store.transfer.sources import Source, find_sources
 from tapeduck.store.transfer.spool import Spool
 from tapeduck.store.transfer.text import GZIP_ERRORS, GZIP_MAGIC, as_text, is_binary, peek, unpacked
-from tapeduck.store.transfer.traces.rebuilding import calls_of_trace
+from tapeduck.store.transfer.traces.rebuilding import calls_of_traces
 from tapeduck.store.transfer.traces.span import Span
 
 log = logging.getLogger(__name__)
@@ -73,8 +73,7 @@ class SourceReader:
     def finish(self) -> Iterator[Item]:
         for form in self._formats:
             yield from form.finish()
-        for records in self._spans.drain():
-            yield from calls_of_trace(records, self._decoder)
+        yield from calls_of_traces(self._spans.drain(), self._decoder)
 
     def _by_kind(self, source: Source, raw: IO[bytes], path: Path | None) -> Iterator[Item]:
         head, stream = peek(raw)

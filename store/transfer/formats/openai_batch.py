@@ -39,9 +39,10 @@ class OpenAiBatch(Format):
         self._lines: Spool[_Line] = Spool()
 
     def recognises(self, record: Fields) -> bool:
+        if "custom_id" not in record or record.get("messages", "request", "input") is not None:
+            return False
         is_result = "status_code" in record.inner("response") or ("error" in record and "id" in record)
-        is_logged_call = record.get("messages", "request", "input") is not None
-        return "custom_id" in record and (_is_request(record) or is_result) and not is_logged_call
+        return is_result or _is_request(record)
 
     def read(self, record: Fields, place: Place) -> Iterator[Item]:
         if _is_request(record) and not record.inner("body").raw:

@@ -17,6 +17,7 @@ from tapeduck.store.transfer.traces.tools import read_tools
 from tapeduck.store.transfer.traces.usage import read_finish_reason, read_usage, usage_under
 from tapeduck.wire.jsontext import Json, as_text, omit, present
 from tapeduck.wire.message import Message
+from tapeduck.wire.reply import Usage
 
 _KIND_ATTRIBUTES = (
     *("gen_ai.operation.name", "openinference.span.kind", "llm.request.type", "traceloop.span.kind"),
@@ -28,9 +29,10 @@ _MODEL_KINDS = (
     *("aigeneratetext", "aistreamtext", "aigenerateobject", "aistreamobject"),
 )
 _TOOL_KINDS = ("executetool", "tool", "aitoolcall")
+_ADK_RESPONSE = "gcp.vertex.agent.llm_response"
 _INPUTS = ("gcp.vertex.agent.llm_request", "input.value", "langfuse.observation.input", "gen_ai.prompt")
 _OUTPUTS = (
-    "gcp.vertex.agent.llm_response",
+    _ADK_RESPONSE,
     "output.value",
     "langfuse.observation.output",
     "gen_ai.completion",
@@ -54,6 +56,8 @@ def read_span(span: Span) -> Traced:
     for event in span.events:
         if event.name.startswith(("gen_ai.client.inference", "gen_ai.content.")):
             attributes = event.fields | attributes
+    if not parsed(attributes.get(_ADK_RESPONSE)):  # Google's ADK writes {} for one that it does not have
+        attributes.pop(_ADK_RESPONSE, None)
     inputs = [read_input(attributes.get(name)) for name in _INPUTS]
     outputs = [read_output(attributes.get(name)) for name in _OUTPUTS]
     # A whole body is closer to the wire than attributes are. A bare input may lack the system prompt.
@@ -69,8 +73,15 @@ def _kind(span: Span) -> str | None:
 
 def _tapeduck(attributes: Json) -> Traced:
     """What our own spans add to the GenAI conventions."""
-    given = attributes.get("tapeduck.request.parameters")
-    return Traced(parameters=Fields(given).raw, has_all_parameters=given is not None)
+    if "tapeduck.call_id" not in attributes:
+        return Traced()
+    span, given = Fields(attributes), attributes.get("tapeduck.request.parameters")
+    # These counts need none of the repairs that `read_usage` makes.
+    usage = Usage(
+        input_tokens=span.count("gen_ai.usage.input_tokens"),
+        output_tokens=span.count("gen_ai.usage.output_tokens"),
+    )
+    return Traced(parameters=Fields(given).raw, has_all_parameters=given is not None, usage=usage)
 
 
 def _genai(attributes: Json) -> Traced:

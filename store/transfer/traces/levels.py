@@ -12,9 +12,12 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
+from tapeduck.store.transfer.times import EPOCH
 from tapeduck.store.transfer.traces.conventions import is_model_call, is_tool_run, read_span
 from tapeduck.store.transfer.traces.span import WHOLE_TRACE, Span, Traced, combined
 from tapeduck.wire.message import Message
+
+_OWN_SPAN = "tapeduck.call_id"
 
 
 class ModelCall(NamedTuple):
@@ -37,7 +40,7 @@ def model_calls(records: Sequence[Span]) -> list[ModelCall]:
     for outer in sorted(found.values(), key=lambda call: -len(call.ancestors)):
         inside = [call for call in found.values() if _is_directly_inside(call, outer, found)]
         _fold(outer, inside, found)
-    return _without_twins(list(found.values()))
+    return list(found.values())
 
 
 def _fold(outer: ModelCall, inside: list[ModelCall], found: dict[str, ModelCall]) -> None:
@@ -91,25 +94,26 @@ def _gist(messages: Sequence[Message]) -> tuple[str, list[str | None]]:
     return "".join(text.split()), [use.name for message in messages for use in message.own_tool_uses]
 
 
-def _without_twins(calls: list[ModelCall]) -> list[ModelCall]:
-    """Two tracers that do not know of each other put a call's spans side by side."""
+def without_twins(calls: Sequence[ModelCall]) -> list[ModelCall]:
+    """Of calls with one response id. Tracers that do not know of each other put a call in two traces."""
     kept: list[ModelCall] = []
-    for call in calls:
-        twin = next((at for at, other in enumerate(kept) if _are_twins(other, call)), None)
-        if twin is None:
+    for call in sorted(calls, key=lambda one: (one.span.start or EPOCH, one.span.span_id)):
+        if not (kept and _are_twins(kept[-1], call)):
             kept.append(call)
-        else:
-            kept[twin] = kept[twin]._replace(traced=combined([kept[twin].traced, call.traced]))
+            continue
+        first, second = (call, kept[-1]) if _OWN_SPAN in call.span.attributes else (kept[-1], call)
+        kept[-1] = ModelCall(
+            first.span,
+            combined([first.traced, second.traced]),
+            [*first.ancestors, second.span, *second.ancestors],
+        )
     return kept
 
 
-def _are_twins(one: ModelCall, other: ModelCall) -> bool:
-    """A cache gives a response id again, so the spans must also overlap."""
-    if not one.traced.response_id or one.traced.response_id != other.traced.response_id:
+def _are_twins(earlier: ModelCall, later: ModelCall) -> bool:
+    """A cache or a mock gives a response id again, so the spans must also overlap, and ask the same."""
+    if _OWN_SPAN in earlier.span.attributes and _OWN_SPAN in later.span.attributes:
         return False
-    if all("tapeduck.call_id" in call.span.attributes for call in (one, other)):
-        return False
-    if one.span.start is None or other.span.start is None:
-        return False
-    earlier = one if one.span.start <= other.span.start else other
-    return abs(one.span.start - other.span.start) < timedelta(milliseconds=earlier.span.duration_ms or 0)
+    asked = [_gist(call.traced.messages[-1:]) for call in (earlier, later) if call.traced.messages]
+    apart = (later.span.start or EPOCH) - (earlier.span.start or EPOCH)
+    return asked[:1] == asked[-1:] and apart < timedelta(milliseconds=earlier.span.duration_ms or 0)

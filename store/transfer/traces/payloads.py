@@ -16,12 +16,12 @@ from tapeduck.wire.message import Message
 _HISTORY = ("messages", "contents", "input", "prompt")
 _INSTRUCTIONS = ("instructions", "system_instruction")
 _NO_PARAMETERS = frozenset(map(plain_name, (*_HISTORY, *_INSTRUCTIONS, "model", "tools", "functions")))
-_HIDDEN = ("__REDACTED__", "redacted-by-litellm", "{}", "[]", "null")
+_HIDDEN = ("__REDACTED__", "redacted-by-litellm")
 _OPENS_MESSAGES = re.compile(r'\s*(\[\s*)?\{\s*"(role|messages|model|contents?|parts|choices|id)"\s*:')
 
 
 def read_input(value: Any) -> Traced:
-    if not value or value in _HIDDEN:
+    if not parsed(value) or value in (*_HIDDEN, "null"):
         return Traced()
     if _is_cut_short(value):
         return Traced(problem="its input is JSON that was cut short; raise the tracer's limit on lengths")

@@ -1,7 +1,7 @@
-"""From the spans of one trace to calls. A call's id follows from its span's, so it is imported once."""
+"""From spans to calls. A call's id follows from its span's, so it is imported once."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, get_args
 
 from msgspec.structs import replace
@@ -13,8 +13,9 @@ from tapeduck.store.transfer.labels import id_from, label_headers
 from tapeduck.store.transfer.log_bodies import media_headers
 from tapeduck.store.transfer.loose import Fields, as_duration, as_id, as_list, as_number
 from tapeduck.store.transfer.outcomes import Item, PassedOver, Problem
+from tapeduck.store.transfer.spool import Spool
 from tapeduck.store.transfer.traces.bodies import write_bodies
-from tapeduck.store.transfer.traces.levels import ModelCall, model_calls
+from tapeduck.store.transfer.traces.levels import ModelCall, model_calls, without_twins
 from tapeduck.store.transfer.traces.parameters import read_parameters
 from tapeduck.store.transfer.traces.span import Span, Traced
 from tapeduck.wire.jsontext import Json, dumps, present
@@ -31,23 +32,47 @@ _USER = (
     *("traceloop.association.properties.user_id", "ai.telemetry.metadata.userId"),
 )
 _CODE_VERSION = ("tapeduck.code_version", "langfuse.release", "vcs.ref.head.revision", "service.version")
+_TAGS = ("langfuse.trace.tags", "tag.tags")
+_STATUS_IN_ERROR = re.compile(r"Error code: ([45]\d\d)")
+"""As the OpenAI and Anthropic SDKs word it."""
 _TRACEPARENT = re.compile(r"00-[0-9a-f]{32}-[0-9a-f]{16}-01")
 _CALL_ID = re.compile(r"[\w-]{1,64}", re.ASCII)
 _RESPONSE_ID_PREFIX = "resp_"
 
 
-def calls_of_trace(records: Sequence[Span], decoder: Decoder) -> Iterator[Item]:
-    for found in model_calls(records):
+def calls_of_traces(traces: Iterable[Sequence[Span]], decoder: Decoder) -> Iterator[Item]:
+    for found in _each_once(traces):
         span, traced = found.span, found.traced
         if traced.problem and not traced.messages:
             yield Problem(span.place, f"span {span.span_id}: {traced.problem}")
         elif not traced.messages:
             yield NO_MESSAGES
         else:
-            yield rebuild(found, decoder)
+            yield _rebuild(found, decoder)
 
 
-def rebuild(found: ModelCall, decoder: Decoder) -> Call | Problem:
+def _each_once(traces: Iterable[Sequence[Span]]) -> Iterator[ModelCall]:
+    by_response: Spool[ModelCall] = Spool()
+    for records in traces:
+        for found in model_calls(records):
+            if found.traced.response_id:
+                by_response.add(found.traced.response_id, found._replace(ancestors=_labels_only(found)))
+            else:
+                yield found
+    for alike in by_response.drain():
+        yield from without_twins(alike)
+
+
+def _labels_only(found: ModelCall) -> list[Span]:
+    """An agent's span may hold a whole transcript, which need not be spooled with each call under it."""
+    names = (*_CONVERSATION, *_USER, *_CODE_VERSION, *_TAGS)
+    return [
+        replace(span, attributes=present({name: span.attributes.get(name) for name in names}), events=())
+        for span in found.ancestors
+    ]
+
+
+def _rebuild(found: ModelCall, decoder: Decoder) -> Call | Problem:
     span, traced = found.span, found.traced
     if span.start is None:
         return Problem(span.place, f"span {span.span_id} has no start time")
@@ -55,8 +80,10 @@ def rebuild(found: ModelCall, decoder: Decoder) -> Call | Problem:
     parameters, others = read_parameters(traced.parameters)
     request, response = write_bodies(traced, parameters)
     conversation, previous = _conversation(found, Fields(others))
-    tags = {str(tag): True for tag in as_list(_inherited(found, "langfuse.trace.tags", "tag.tags"))}
+    tags = {str(tag): True for tag in as_list(_inherited(found, *_TAGS))}
     status = own.count("http.response.status_code", "http.status_code", "error.type")
+    if worded := _STATUS_IN_ERROR.search(span.error or ""):
+        status = status or int(worded[1])
     body = dumps(response | ({"error": {"message": span.error}} if span.error else {}))
     has_ended = bool(traced.choices or span.error)
     exchange = Exchange(
