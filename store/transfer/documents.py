@@ -10,9 +10,9 @@ from tapeduck.store.transfer.fields import BadRecord, UnknownRecord
 from tapeduck.store.transfer.jsonstream import NOT_UTF_8, PIECE_CHARS, UNDECODED, Found, objects
 from tapeduck.wire.jsontext import as_object
 
-_PREAMBLE = re.compile(r"\s*(#.*|---|%YAML.*)?\s*")
+_PREAMBLE = re.compile(r"\s*(#.*|---|%YAML.*|sep=.)?\s*")
 _CASSETTE = re.compile(r"""["']?((http_)?interactions["']?:|version["']?: *["']?1["']?\s*$)""")
-_TRACE_COLUMN = re.compile(r'(?:^|[,;\t])"?(?:trace_?id|bookmarked)"?([,;\t])', re.IGNORECASE)
+_TRACE_COLUMN = re.compile(r'(?:^|[,;\t]) *"?(?:trace[_ ]?id|bookmarked)"? *([,;\t])', re.IGNORECASE)
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -48,10 +48,10 @@ def _cassette(text: str) -> Found:
 
 def _rows(lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[Found]:
     csv.field_size_limit(_LONGEST_CELL)
-    rows = csv.reader(lines, delimiter=delimiter)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     names = next(rows)
     while (number := skipped + rows.line_num + 1) and (cells := next(rows, None)) is not None:
-        if not any(cells):
+        if not any(map(str.strip, cells)):
             continue
         if len(cells) != len(names):
             yield number, BadRecord(f"it has {len(cells)} cells, and the header {len(names)}")

@@ -43,7 +43,10 @@ def test_a_generation_is_the_same_call_in_a_download_a_page_and_an_export():
     one = generation(modelParameters={"temperature": 0.5}, usageDetails={"input": 12, "output": 3})
     score = {"id": "x", "trace_id": "t1", "timestamp": "2026-03-01", "data_type": "NUMERIC", "source": "API"}
     with Path("observations.csv").open("w", newline="") as file:
-        csv.writer(file).writerows([EXPORTED, EXPORTED.values()])
+        file.write("sep=;\r\n")
+        csv.writer(file, delimiter=";").writerows(
+            [EXPORTED, [" "], (EXPORTED | {"type": "Generation"}).values()]
+        )
     calls = [
         *read({"trace": TRACE_ROW | {"observations": [one | {"input": None}]}, "observations": [one]}),
         *read(TRACE_ROW | {"observations": [one]}),

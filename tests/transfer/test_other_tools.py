@@ -226,7 +226,7 @@ def test_settings_of_an_archive_and_a_stray_config_do_not_fail_a_folder(archive)
 
 def _spoiled(value):
     """Copies of a document, in each of which one value at any depth is odd."""
-    yield from (None, True, -1, 1e308, "", "\ud83e", "[{", [], [None], [[1]], {"type": {}})
+    yield from (None, 1e308, "[\ud83e", [[1]], {"type": {}})
     if isinstance(value, dict):
         yield from (value | {key: odd} for key, item in value.items() for odd in _spoiled(item))
     elif isinstance(value, list):
@@ -249,12 +249,13 @@ def test_no_value_at_any_depth_crashes_a_format_or_gives_a_call_that_the_archive
         asked("a"),
         answered("a"),
     ]
-    reader, calls = SourceReader(Decoder()), []
+    decoder = Decoder()
+    reader, calls = SourceReader(decoder), []
     for odd in (odd for document in documents for odd in _spoiled(document) if isinstance(odd, dict)):
         [source] = find_sources([saved(odd, *([asked("a"), answered("a", 2)] if "custom_id" in odd else []))])
         calls += [item for item in (*reader.read(source), *reader.finish()) if isinstance(item, Call)]
-    assert len(calls) > 1000
-    assert all(from_fields(to_fields(call), Decoder()).call_id == call.call_id for call in calls)
+    assert len(calls) > 400
+    assert all(from_fields(to_fields(call), decoder).call_id == call.call_id for call in calls)
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

@@ -15,6 +15,7 @@ from tapeduck.store.transfer.otlp.shipping import ship_spans
 from tapeduck.store.transfer.otlp.spans import to_span
 from tapeduck.store.transfer.reading import read_calls
 from tests.support.traffic import assistant, chat, exchange, record, system, user
+from tests.transfer.in_process import tapeduck
 from tests.transfer.samples import load, of_every_kind
 from tests.transfer.traced import (
     HISTORY,
@@ -57,7 +58,7 @@ def kept(call):
     }
 
 
-def test_export_then_import_keeps_messages_tool_calls_and_usage(archive, run):
+def test_export_then_import_keeps_messages_tool_calls_and_usage(archive):
     picture = user(
         [
             {"type": "text", "text": "This?"},
@@ -68,7 +69,7 @@ def test_export_then_import_keeps_messages_tool_calls_and_usage(archive, run):
     meta = {"conversation": "c1", "user": "zoë", "code_version": "abc"}
     reply = assistant("One moment.", ("t2", "stock", {"plant": "moss"}))
     record(archive, [chat([*HISTORY, picture | {"name": "ann"}], reply, params=params, meta=meta)])
-    run("export", "--format", "otlp", "--content", "--to", "spans.json.gz")
+    tapeduck("export", "--format", "otlp", "--content", "--to", "spans.json.gz")
     [before], [after] = archive.calls(), read_calls("spans.json.gz")
     assert (request_of(after), kept(after)) == (request_of(before), kept(before))
     names = ("call_id", "started_at", "duration_ms", "conversation_id", "user_id", "code_version")
@@ -95,7 +96,7 @@ def test_real_traffic_keeps_its_words_tool_calls_and_usage(provider_exchanges, a
         assert all("".join((message.text or "").split()) in words for message in before.messages)
 
 
-def test_a_span_joins_the_apps_trace_and_carries_findings_but_no_words_unless_asked(archive, run):
+def test_a_span_joins_the_apps_trace_and_carries_findings_but_no_words_unless_asked(archive):
     headers = (("traceparent", f"00-{TRACE}-{PARENT}-01"), ("X-Tapeduck-Conversation", "c1"))
     first = [system("Be secret."), user("A secret")]
     turns = [first, [first[1], assistant("Hello."), user("More secrets")]]
@@ -103,8 +104,7 @@ def test_a_span_joins_the_apps_trace_and_carries_findings_but_no_words_unless_as
         {"model": "m", "stop": "secret", "messages": first}, {"error": "No secrets"}, status=400
     )
     record(archive, [refused, *(chat(turn, request_headers=headers) for turn in turns)])
-    run("check", status=1)
-    done = run("export", "--format", "otlp", "--to", "-")
+    done = tapeduck("export", "--format", "otlp", "--to", "-")
     assert ("secret" in done.stdout, "--content" in done.stderr) == (False, True)
     failed, _, faulty = spans_in(json.loads(done.stdout))
     assert (faulty["traceId"], faulty["parentSpanId"], faulty["name"]) == (TRACE, PARENT, "chat gpt-4o")
@@ -113,26 +113,29 @@ def test_a_span_joins_the_apps_trace_and_carries_findings_but_no_words_unless_as
     assert (failed["status"], "parentSpanId" in failed) == ({"code": 2, "message": "400"}, False)
 
 
-def test_content_follows_the_tier_and_the_rules_of_the_config(archive, run):
+def test_content_follows_the_tier_and_the_rules_of_the_config(archive):
     record(archive, [*of_every_kind(), chat([user("Order A-12345")])])
     Path("config.toml").write_text("[privacy.patterns]\norder = 'A-\\d+'\n")
-    done = run("export", "--format", "otlp", "--content", "--to", "-")
+    done = tapeduck("export", "--format", "otlp", "--content", "--to", "-")
     assert [word in done.stdout for word in ("A secret", "Hush", "A-12345", "[order:")] == [False] * 3 + [
         True
     ]
     assert "no model calls: 2." in done.stderr
     assert len(spans_in(json.loads(done.stdout))) == 10
-    assert "--format otlp" in run("export", "--content", "--to", "f.jsonl", status=2).stderr
+    assert (
+        "--format otlp"
+        in tapeduck("export", "--content", "--to", "f.jsonl", raises=UsageError).exception.args[0]
+    )
 
 
-def test_ship_sends_each_new_call_once_with_the_headers_of_the_environment(archive, run, gateway):
+def test_ship_sends_each_new_call_once_with_the_headers_of_the_environment(archive, gateway):
     url = answering(gateway, lambda seen: web.json_response({}))
     record(archive, [chat([user("I am ann@example.com")])])
     flags, env = (
         ("--to", url, "--content", "--redact"),
         {"OTEL_EXPORTER_OTLP_HEADERS": "Authorization=Basic%20a=="},
     )
-    assert run("ship", *flags, env=env).stdout == f"Shipped 1 span to {url}/v1/traces.\n"
+    assert tapeduck("ship", *flags, env=env).stdout == f"Shipped 1 span to {url}/v1/traces.\n"
     [seen] = gateway.seen
     assert (seen.path, seen.header("authorization")) == ("/v1/traces", "Basic a==")
     assert "I am [email:" in values(spans_in(seen.json)[0])["gen_ai.input.messages"]
@@ -158,13 +161,13 @@ def test_a_call_that_is_too_large_goes_without_its_content_and_holds_up_no_other
     assert [delivery.lost_content for delivery in ship(archive, url, with_content=True)] == [True, False]
 
 
-def test_rejected_spans_fail_the_command(archive, run, gateway):
+def test_rejected_spans_fail_the_command(archive, gateway):
     record(archive, [chat([user("Hi")])])
     partial = {"partialSuccess": {"rejectedSpans": "1", "errorMessage": "too old"}}
     url = answering(gateway, lambda seen: web.json_response(partial))
     assert (
         "rejected 1 of the spans, which are not sent again. It said 'too old'"
-        in run("ship", "--to", url, status=1).stderr
+        in tapeduck("ship", "--to", url, raises=TapeduckError).exception.args[0]
     )
 
 

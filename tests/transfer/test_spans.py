@@ -7,12 +7,14 @@ import pytest
 
 from tapeduck.replay.draft import Skip
 from tapeduck.replay.history import History
+from tapeduck.store.errors import TapeduckError
 from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.transfer import rebuilt_notes
 from tapeduck.store.transfer.otlp.spans import key_values
 from tapeduck.store.transfer.reading import read_calls
 from tests.support import corpus
 from tests.support.traffic import EPOCH, assistant, chat, user
+from tests.transfer.in_process import tapeduck
 from tests.transfer.samples import load
 from tests.transfer.traced import (
     CONVENTIONS,
@@ -59,9 +61,11 @@ def test_a_span_is_the_same_call_in_otlp_tempo_jaeger_and_the_console():
         "attributes": attributes,
     }
     calls = [
-        call for form in (otlp(plain), tempo, {"trace": otlp(plain)}, jaeger, printed) for call in read(form)
+        call
+        for form in (otlp(plain), tempo, {"trace": otlp(plain)}, {"data": [plain]}, jaeger, printed)
+        for call in read(form)
     ]
-    assert len(calls) == 5
+    assert len(calls) == 6
     assert len({(c.call_id, c.started_at, c.duration_ms, c.request, c.response) for c in calls}) == 1
     assert {(c.conversation_id, c.traceparent) for c in calls} == {("s1", f"00-{TRACE}-{1:016x}-01")}
 
@@ -118,7 +122,7 @@ def test_messages_in_log_records_join_their_span():
     assert (request_of(call)["messages"], call.reply_text) == ([user("Hi")], "Ho")
 
 
-def test_spans_that_give_no_call_are_counted_or_named(archive, run):
+def test_spans_that_give_no_call_are_counted_or_named(archive):
     cut = genai(gen_ai__input__messages='[{"role": "user", "par')
     spans = (
         span(1, genai()),
@@ -126,7 +130,7 @@ def test_spans_that_give_no_call_are_counted_or_named(archive, run):
         span(3, cut),
         span(4, genai(), startTimeUnixNano="soon"),
     )
-    done = run("import", saved(otlp(*spans, span(5, {"http.method": "GET"}))), status=1)
+    done = tapeduck("import", saved(otlp(*spans, span(5, {"http.method": "GET"}))), raises=TapeduckError)
     assert done.stdout == "Imported 1 call from 1 file.\n"
     for words in (
         "without their messages: 1.",
@@ -155,18 +159,18 @@ def test_a_history_with_dropped_attributes_is_not_replayed(archive):
         History(archive).draft(call)
 
 
-def test_a_call_that_continues_a_stored_response_is_linked_and_replayed_with_its_history(archive, run):
+def test_a_call_that_continues_a_stored_response_is_linked_and_replayed_with_its_history(archive):
     first = span(1, genai(gen_ai__response__id="resp_1"))
     second = span(2, genai("And moss?", "None.", gen_ai__conversation__id="resp_1"), at=5)
-    run("import", saved(otlp(first, second)))
+    tapeduck("import", saved(otlp(first, second)))
     earlier, later = archive.calls()
     assert later.parent_call_id == earlier.call_id
     assert History(archive).draft(later).items == [user("Any ferns?"), assistant("Three."), user("And moss?")]
 
 
-def test_real_traces_import_whole_only_once_and_with_no_false_finding(archive, run, provider_exchanges):
+def test_real_traces_import_whole_only_once_and_with_no_false_finding(archive, provider_exchanges):
     folder = corpus.FOLDER / "traces"
-    assert run("import", folder).stdout == "Imported 16 calls from 9 files.\n"
+    assert tapeduck("import", folder).stdout == "Imported 16 calls from 9 files.\n"
     assert load(archive, folder)[0].added == 0
     calls = list(archive.calls())
     assert all(call.input_tokens and (call.reply_text or call.tool_calls) for call in calls)

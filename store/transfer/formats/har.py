@@ -28,7 +28,7 @@ class Har(Format):
 def _recording(entry: Fields) -> Recording:
     request, response = entry.inner("request"), entry.inner("response")
     return Recording(
-        method=required(request.text("method"), "method").upper(),
+        method=required(request.text("method"), "method").strip().upper(),
         url=required(request.text("url"), "url"),
         request_headers=_headers(request),
         request=_body(request.inner("postData")) or b"",

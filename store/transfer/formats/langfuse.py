@@ -39,9 +39,9 @@ class Langfuse(Format):
 
 
 def _is_observation(row: Fields) -> bool:
-    return (
-        all(name in row for name in ("id", "trace_id", "start_time")) and (row.text("type") or "").isupper()
-    )
+    kind = row.text("type") or ""
+    is_typed = kind.isupper() or kind.lower() in ("generation", "span", "event")
+    return is_typed and all(name in row for name in ("id", "trace_id", "start_time"))
 
 
 def _is_trace(row: Fields) -> bool:

@@ -39,7 +39,10 @@ class Otlp(Format):
 
 
 def _unwrapped(record: Fields) -> Fields:
-    """Tempo's second API puts the spans under `trace`, and Jaeger's third under `result`."""
+    """Tempo's second API puts the spans under `trace`, and Jaeger's third under `result`. Phoenix lists them."""
+    listed = as_list(record.get("data"))
+    if listed and "startTimeUnixNano" in Fields(listed[0]):
+        return Fields({"resourceSpans": [{"scopeSpans": [{"spans": listed}]}]})
     inner = record.inner("trace", "result")
     return inner if inner.get(*_RESOURCES) is not None else record
 

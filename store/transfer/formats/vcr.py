@@ -34,7 +34,7 @@ class Vcr(Format):
 def _recording(interaction: Fields) -> Recording:
     request, response = interaction.inner("request"), interaction.inner("response")
     return Recording(
-        method=required(request.text("method"), "method").upper(),
+        method=required(request.text("method"), "method").strip().upper(),
         url=required(request.text("uri", "url"), "uri"),
         request_headers=_headers(request),
         request=_body(request.get("body")) or b"",

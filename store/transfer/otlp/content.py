@@ -24,7 +24,7 @@ def content_attributes(call: Call) -> Json:
     apart = messages[:1] if body.get(protocol.system_field or "") else ()
     if (prompt := body.get(protocol.prompt_field or "")) and not protocol.is_conversation:
         messages = (Message.of("user", prompt if isinstance(prompt, str) else to_column(prompt)),)
-    ending = finish_reason(call) or "error"
+    ending = finish_reason(call) or ("stop" if call.outcome == "ok" else "error")
     spoken = filter(None, (protocol.history_field, protocol.system_field, protocol.prompt_field))
     values = {
         "gen_ai.system_instructions": _parts(apart[0].parts) if apart else None,

@@ -62,6 +62,8 @@ def read_output(value: Any) -> Traced:
     if value in (None, "") or value in _HIDDEN:
         return Traced()
     body = Fields(value)
+    if body.raw.keys() == {"id", "model"}:  # Phoenix makes this up for a span that has no output
+        return Traced()
     if choices := _choices_of_response(body):
         first = choices[0]
         ending = first.get("finish_reason", "stop_reason", "done_reason")

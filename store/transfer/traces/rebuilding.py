@@ -166,7 +166,7 @@ def _exported_facts(span: Fields, call: Call) -> dict[str, Any]:
     return present(
         {
             "call_id": span.text("tapeduck.call_id"),
-            "outcome": outcome if outcome in get_args(Outcome) else None,
+            "outcome": outcome if outcome != "ok" and outcome in get_args(Outcome) else None,
             "cost_usd": float(cost or 0) if is_priced else None,
             "cost_source": source if is_priced else None,
             "redacted": span.get("tapeduck.redacted") is True or None,
