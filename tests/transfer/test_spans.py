@@ -80,6 +80,11 @@ def test_a_call_traced_at_two_levels_is_one_even_across_files():
     assert json.loads(call.assembly)["logged"]["span"] == "span 4"
 
 
+def test_an_operation_of_a_tracers_own_naming_is_a_call_if_it_names_a_model():
+    [call] = read(otlp(span(1, genai(gen_ai__operation__name="converse"))))
+    assert call.reply_text == "Three."
+
+
 def test_an_inner_span_without_messages_adds_its_usage_to_the_outer():
     [call] = read(otlp(span(1, genai()), span(2, genai(None, None, gen_ai__usage__input_tokens=9), parent=1)))
     assert (call.reply_text, call.input_tokens) == ("Three.", 9)

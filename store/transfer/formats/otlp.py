@@ -39,7 +39,7 @@ class Otlp(Format):
 
 
 def _unwrapped(record: Fields) -> Fields:
-    """Tempo's second API puts the spans under `trace`, and Jaeger's third under `result`. Phoenix lists them."""
+    """Tempo's newer API puts the spans under `trace`, Jaeger's under `result`, and Phoenix's under `data`."""
     listed = as_list(record.get("data"))
     if listed and "startTimeUnixNano" in Fields(listed[0]):
         return Fields({"resourceSpans": [{"scopeSpans": [{"spans": listed}]}]})

@@ -29,6 +29,10 @@ _MODEL_KINDS = (
     *("aigeneratetext", "aistreamtext", "aigenerateobject", "aistreamobject"),
 )
 _TOOL_KINDS = ("executetool", "tool", "aitoolcall")
+_OTHER_KINDS = (
+    *("agent", "invokeagent", "createagent", "workflow", "invokeworkflow", "chain", "task", "span", "event"),
+    *("retriever", "retrieval", "reranker", "guardrail", "evaluator", "prompt"),
+)
 _ADK_RESPONSE = "gcp.vertex.agent.llm_response"
 _INPUTS = ("gcp.vertex.agent.llm_request", "input.value", "langfuse.observation.input", "gen_ai.prompt")
 _OUTPUTS = (
@@ -42,7 +46,7 @@ _OUTPUTS = (
 def is_model_call(span: Span) -> bool:
     """Agents and chains carry messages and token counts too, and are not."""
     if kind := _kind(span):
-        return kind.removesuffix("dogenerate").removesuffix("dostream") in _MODEL_KINDS
+        return kind in _MODEL_KINDS
     marks = ("gen_ai.request.model", "gen_ai.prompt", "gen_ai.input.messages", "llm.input_messages")
     return any(name.startswith(marks) for name in span.attributes)
 
@@ -67,8 +71,10 @@ def read_span(span: Span) -> Traced:
 
 
 def _kind(span: Span) -> str | None:
-    kinds = (plain_name(as_text(span.attributes.get(name)) or "") for name in _KIND_ATTRIBUTES)
-    return next((kind for kind in kinds if kind not in ("", "unknown")), None)
+    """Tracers make up names of their own, which decide nothing."""
+    names = (plain_name(as_text(span.attributes.get(name)) or "") for name in _KIND_ATTRIBUTES)
+    kinds = (name.removesuffix("dogenerate").removesuffix("dostream") for name in names)
+    return next((kind for kind in kinds if kind in (*_MODEL_KINDS, *_TOOL_KINDS, *_OTHER_KINDS)), None)
 
 
 def _tapeduck(attributes: Json) -> Traced:
