@@ -18,6 +18,7 @@ from tapeduck.diagnose.link.index_keys import (
     tool_call_index_key,
 )
 from tapeduck.diagnose.link.node import Node
+from tapeduck.store.transfer.rebuilt_notes import REBUILT
 from tapeduck.wire.meaning import USER
 
 
@@ -64,7 +65,7 @@ def _index_keys(context: Context, node: Node) -> Iterator[int]:
         yield message_index_key(prompt.keys[-1])
     if node.branch.inferred and node.reply and call.own_tool_calls and (made := call.own_tool_calls[-1].id):
         yield tool_call_index_key(node.reply[-1], made)
-    if call.response_id and call.protocol.can_continue(prompt.options):
+    if call.response_id and (call.protocol.can_continue(prompt.options) or REBUILT in call.notes):
         yield index_key(call.response_id)
     if not node.is_ok:
         scope = scope_of(None if node.branch.inferred else node.branch.conversation, call.user_id)

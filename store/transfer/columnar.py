@@ -21,9 +21,18 @@ _HEADERS = ("request_headers", "response_headers")
 _PAIRS = "STRUCT(name VARCHAR, value VARCHAR)[]"
 _MESSAGE = """STRUCT(
     role VARCHAR, kind VARCHAR, content VARCHAR, hash VARCHAR, digest BLOB,
-    chars INTEGER, media INTEGER, tool_call_ids VARCHAR[], answers VARCHAR, also_answers VARCHAR[]
+    chars INTEGER, media INTEGER, tool_call_ids VARCHAR[], answers VARCHAR, also_answers VARCHAR[],
+    passages BIGINT[]
 )"""
-_AS_STORED = (*CALL_FIELDS, "reply_hashes", "reply_item_ids", "tool_calls", "chunk_sizes", "chunk_ms")
+_AS_STORED = (
+    *CALL_FIELDS,
+    "reply_hashes",
+    "reply_item_ids",
+    "reply_passages",
+    "tool_calls",
+    "chunk_sizes",
+    "chunk_ms",
+)
 _ROWS_READ = 128
 
 

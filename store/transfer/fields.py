@@ -41,13 +41,28 @@ FROM_BODIES = (
     "reply_item_ids",
     "tool_calls",
     "other_text",
+    "reply_passages",
 )
-_MESSAGE_FACTS = ("role", "kind", "hash", "chars", "media", "tool_call_ids", "answers", "also_answers")
+_MESSAGE_FACTS = (
+    "role",
+    "kind",
+    "hash",
+    "chars",
+    "media",
+    "tool_call_ids",
+    "answers",
+    "also_answers",
+    "passages",
+)
 _DIGEST_SIZE = 16
 
 
 class BadRecord(ValueError):
     """Says why a line or row is no call."""
+
+
+class UnknownRecord(BadRecord):
+    """It has the shape of no format that we read."""
 
 
 def to_fields(call: Call) -> dict[str, Any]:
