@@ -1,14 +1,24 @@
-"""What recording adds to a call, against a bare relay in the same run: python -m benchmarks.overhead"""
+"""What recording adds to a call, against a bare relay in the same run.
 
+python -m benchmarks.overhead [latency] [cpu] [streams] [protocols] [redaction]
+"""
+
+import json
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, groupby, islice
+from pathlib import Path
 from statistics import median
 
-from benchmarks.rig import processes, texts
+from benchmarks.rig import processes, real_traffic, texts
 from benchmarks.rig.load import Tally, send
 from benchmarks.rig.processes import Server
+from tapeduck.store.privacy.rules import BUILT_IN
 
 ROUNDS = 5
+REAL_CALLS = 5000
 CPU_ROUNDS = 15  # on a shared host, one round's ratio is off by up to a quarter
 
 Traffic = Callable[[], Iterator[texts.Request]]
@@ -61,8 +71,46 @@ def streams(relays: list[Server]) -> None:
     report("100 streams at once: CPU a stream", [(floor[1], ours[1]) for floor, ours in rounds])
 
 
+def protocols(ours: Server) -> None:
+    def spent(protocol: str) -> float:
+        traffic = partial(texts.conversations, protocol=protocol)
+        return measured(ours, lambda s: send(s.port, traffic, 32 * 41 * 2, 32, protocol=protocol))[1]
+
+    rounds = [{protocol: spent(protocol) for protocol in texts.PATHS} for _ in range(CPU_ROUNDS)]
+    for protocol in ("messages", "responses"):
+        report(f"CPU, 100 KB of {protocol} against chat", [(one["chat"], one[protocol]) for one in rounds])
+
+
+def redaction() -> None:
+    """Each connection takes whole conversations of the corpus, and sends their turns in order."""
+    calls = list(islice(real_traffic.calls(), REAL_CALLS * (ROUNDS + 1)))
+    with tempfile.TemporaryDirectory() as scratch:
+        replies, config = Path(scratch, "replies.jsonl"), Path(scratch, "all-rules.toml")
+        replies.write_text("\n".join(json.dumps(response) for _, response, _ in calls))
+        config.write_text(f"[privacy]\nredact = {json.dumps(list(BUILT_IN))}\n")
+        with (
+            processes.gateway(replies) as gateway,
+            processes.tapeduck(gateway) as plain,
+            processes.tapeduck(gateway, config=config) as redacting,
+        ):
+            rounds = []
+            for start in range(0, len(calls), REAL_CALLS):
+                numbers = range(start, start + REAL_CALLS)
+                turns = groupby(numbers, key=lambda number: calls[number][2])
+                conversations = [[(json.dumps(calls[n][0]).encode(), n) for n in one] for _, one in turns]
+                work = partial(_send_conversations, conversations)
+                rounds.append((measured(plain, work)[1], measured(redacting, work)[1]))
+            assert redacting.archive.query("FROM calls WHERE redacted LIMIT 1").rows
+    report("CPU with all redaction rules against none", rounds[1:])
+
+
+def _send_conversations(conversations: list[list[texts.Request]], server: Server) -> Tally:
+    waiting = iter([conversations[0], *conversations])  # `send` first takes one, to warm up
+    return send(server.port, lambda: chain.from_iterable(waiting), 32 * REAL_CALLS, 32)
+
+
 def main(only: list[str]) -> None:
-    print("| Work | Floor | tapeduck | Ratio | Its range |\n|---|---|---|---|---|")
+    print("| Work | Floor or baseline | tapeduck | Ratio | Its range |\n|---|---|---|---|---|")
     with (
         processes.gateway() as gateway,
         processes.floor(gateway) as floor,
@@ -80,6 +128,10 @@ def main(only: list[str]) -> None:
             cpu("100 KB, every message new", texts.strangers, 640, relays)
         if not only or "streams" in only:
             streams(relays)
+        if not only or "protocols" in only:
+            protocols(ours)
+    if not only or "redaction" in only:
+        redaction()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What a call cost: by the config's price, else the gateway's own figure, else genai-prices' table."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from functools import lru_cache
@@ -30,6 +31,13 @@ _COUNTS = {
 class Cost(NamedTuple):
     usd: float | None = None
     source: CostSource | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class _Listed:
+    """The table's entry for a model, in a form that a cache can take for a key."""
+
+    entry: Any
 
 
 class Pricing:
@@ -64,7 +72,7 @@ class Pricing:
         if (facts := self._configured(model)) and facts.window:
             return facts.window
         listed = _listed(model, upstream)
-        return listed.context_window if listed else None
+        return listed.entry.context_window if listed else None
 
     def _configured(self, model: str) -> ModelFacts | None:
         """An entry for `gpt-4o` also covers dated snapshots, such as `gpt-4o-2024-08-06`."""
@@ -104,8 +112,7 @@ def _configured_rates(facts: ModelFacts) -> Rates:
 
 
 @lru_cache(maxsize=1024)
-def _listed(model: str, upstream: str | None) -> Any:
-    """The table's entry for the model, or None."""
+def _listed(model: str, upstream: str | None) -> _Listed | None:
     import genai_prices  # a fifth of a second to import
 
     guesses: list[tuple[str, dict[str, Any]]] = [(model, {"provider_api_url": upstream})]
@@ -116,23 +123,31 @@ def _listed(model: str, upstream: str | None) -> Any:
         guesses += [(bare, {}), (bare, {"provider_id": "openai"})]  # its embedding models need the provider
     for name, provider in guesses:
         try:
-            return genai_prices.calc_price(genai_prices.Usage(), name, **provider).model
+            return _Listed(genai_prices.calc_price(genai_prices.Usage(), name, **provider).model)
         except (LookupError, ValueError):
             continue
     return None
 
 
-def _list_rates(model: Any, usage: Usage, at: datetime | None) -> Rates | None:
+def _list_rates(model: _Listed, usage: Usage, at: datetime | None) -> Rates | None:
     """None if the table lacks the price of something that was used."""
-    context = {"service_tier": usage.service_tier, "speed": usage.speed} if model.price_variants else {}
-    listed = vars(model.get_prices(max(at or datetime.now(UTC), _first_listed(model, context)), context))
+    minute = int((at or datetime.now(UTC)).timestamp()) // 60
+    listed = _prices(model, usage.service_tier, usage.speed, minute)
     if "input_mtok" not in listed or (usage.output_tokens and "output_mtok" not in listed):
         return None
     has_audio = usage.input_audio_tokens or usage.output_audio_tokens
-    if has_audio and "audio" in model.id and "input_audio_mtok" not in listed:
+    if has_audio and "audio" in model.entry.id and "input_audio_mtok" not in listed:
         return None
     sent = usage.input_tokens or 0
     return _rates(tuple([(name, _at_size(price, sent)) for name, price in listed.items()]))
+
+
+@lru_cache(maxsize=256)
+def _prices(model: _Listed, tier: str | None, speed: str | None, minute: int) -> dict[str, Any]:
+    """Prices change with the date, and some with the time of day."""
+    context = {"service_tier": tier, "speed": speed} if model.entry.price_variants else {}
+    at = max(datetime.fromtimestamp(60 * minute, UTC), _first_listed(model.entry, context))
+    return dict(vars(model.entry.get_prices(at, context)))
 
 
 def _first_listed(model: Any, context: dict[str, str | None]) -> datetime:

@@ -149,11 +149,11 @@ class Call(Struct, frozen=True, kw_only=True):
     @property
     def own_tool_calls(self) -> list[ToolCall]:
         """The reply's calls to the tools that the app defines."""
-        return [made for made in self.tool_calls if made.kind in ("function", "custom")]
+        return [made for made in self.tool_calls if made.is_own]
 
     @property
     def reply_fingerprints(self) -> Passages:
-        return self.reply_passages or reply_passages(self.reply_text, self.own_tool_calls)
+        return self.reply_passages or reply_passages(self.reply_text, self.tool_calls)
 
     def reply(self) -> Reply:
         """The response, read into the typed model. It is empty in the `metadata` tier."""

@@ -1,10 +1,13 @@
+import compileall
 import itertools
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+import tapeduck
 from tapeduck.config import load_config
 from tapeduck.wiring import archive_for
 from tests.support import corpus
@@ -13,6 +16,14 @@ from tests.support.processes import TAPEDUCK, Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Where Python may not write bytecode, each of a thousand commands would compile the source again."""
+    if not hasattr(config, "workerinput"):
+        for package in Path(tapeduck.__file__).parent.glob("*/__init__.py"):
+            compileall.compile_dir(package.parent, quiet=1)
+        compileall.compile_dir(Path(tapeduck.__file__).parent, maxlevels=0, quiet=1)
 
 
 @pytest.fixture(autouse=True)

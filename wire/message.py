@@ -110,6 +110,11 @@ class ToolCall(Struct, frozen=True, gc=False):
     """What the tool gave, if the reply holds that too."""
 
     @property
+    def is_own(self) -> bool:
+        """Whether the app defines the tool."""
+        return self.kind in ("function", "custom")
+
+    @property
     def full_name(self) -> str:
         return f"{self.namespace}.{self.name}" if self.namespace else self.name or "?"
 

@@ -20,7 +20,15 @@ TELLING = 1
 PARTICULAR = 2
 """The bit of one so long or exact that it is somebody's own."""
 
-_BREAK = re.compile(r"[\n\"'`<>{}\[\]|*。！？：]+|\\+[nrt]?|[.!?:;]+(?![^\s\"'`<>{}\[\]|*\\])")  # noqa: RUF001
+_MARKS = r"\"'`<>{}\[\]|*"
+_ALWAYS, _STOPS = rf"\n{_MARKS}。！？：", ".!?:;"  # noqa: RUF001
+# It opens with one set of signs, for only then does `re` skip quickly over the words between.
+_BREAK = re.compile(
+    rf"""[{_ALWAYS}{_STOPS}\\](?:
+        (?<=[{_ALWAYS}])[{_ALWAYS}]* | (?<=\\)\\*[nrt]? | (?<=[{_STOPS}])[{_STOPS}]*(?![^\s{_MARKS}\\])
+    )""",
+    re.VERBOSE,
+)
 _ESCAPE = re.compile(r"\\+u([0-9a-fA-F]{4})")
 _DIGIT = re.compile(r"\d")
 _TELLING_BYTES, _EXACT_BYTES, _PARTICULAR_BYTES = 20, 24, 40
@@ -44,10 +52,20 @@ def rank(passage: str) -> int:
 
 @lru_cache(maxsize=128)
 def passages_of(text: str) -> Passages:
+    return tuple(map(_fingerprint, _normalised_passages(text)))
+
+
+@lru_cache(maxsize=32)
+def telling_passages(text: str) -> Passages:
+    long = [passage for passage in _normalised_passages(text) if " " in passage or not passage.isascii()]
+    return tuple([found for found in map(_fingerprint, long) if found & TELLING])
+
+
+def _normalised_passages(text: str) -> list[str]:
     """Of a very long text, only the start and the end are read."""
     if len(text) > _LONGEST_TEXT:
         text = f"{text[: _LONGEST_TEXT // 4]}\n{text[-3 * _LONGEST_TEXT // 4 :]}"
-    return tuple(map(_fingerprint, split_passages(unescaped(text).casefold())))
+    return split_passages(unescaped(text).casefold())
 
 
 def unescaped(text: str) -> str:
@@ -58,8 +76,11 @@ def unescaped(text: str) -> str:
 
 
 def reply_passages(text: str | None, calls: Sequence[ToolCall]) -> Passages:
-    """Those of its first tool call's arguments, or else of its text."""
-    return passages_of((calls[0].arguments if calls else strip_thinking(text or "")) or "")
+    """Those of the arguments of its first call to a tool of the app's, or else of its text."""
+    for made in calls:
+        if made.is_own:
+            return passages_of(made.arguments or "")
+    return passages_of(strip_thinking(text or ""))
 
 
 @lru_cache(maxsize=4096)

@@ -8,9 +8,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tapeduck.wire.jsontext import NotJSON, canonical, loads, omit, parse, to_column
-from tapeduck.wire.meaning import meaning_hash
+from tapeduck.wire.meaning import RESULT, meaning_hash
 from tapeduck.wire.message import Message, Part, Text, as_plain_text
-from tapeduck.wire.passages import Passages, passages_of
+from tapeduck.wire.passages import Passages, passages_of, telling_passages
 from tapeduck.wire.protocol import WireProtocol
 
 TOOLS_ROLE = "tools"
@@ -51,7 +51,7 @@ class StoredMessage(Struct, frozen=True, kw_only=True, gc=False):
 
     @property
     def fingerprints(self) -> Passages:
-        return self.passages if self.text is None else passages_of(self.text)
+        return self.passages if self.text is None else message_passages(self.hash, self.text)
 
     @property
     def result_ids(self) -> tuple[str | None, ...]:
@@ -61,6 +61,11 @@ class StoredMessage(Struct, frozen=True, kw_only=True, gc=False):
     def stands_apart(self) -> bool:
         """Whether it is a system prompt from a field of its own. False where its text was not kept."""
         return self.role == "system" and self.raw is not None and not self.raw.startswith(b"{")
+
+
+def message_passages(meaning: str, text: str) -> Passages:
+    """No reply is looked for in a tool's result, so its keys and short values need no fingerprints."""
+    return telling_passages(text) if meaning[0] == RESULT else passages_of(text)
 
 
 def store_message(protocol: WireProtocol, raw: bytes, role: str = "user") -> StoredMessage:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import uvloop
 
-from benchmarks.rig.texts import Request
+from benchmarks.rig.texts import PATHS, Request
 
 _HEAD = (
-    b"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1:%d\r\nAccept-Encoding: gzip, deflate\r\n"
+    b"POST %s HTTP/1.1\r\nHost: 127.0.0.1:%d\r\nAccept-Encoding: gzip, deflate\r\n"
     b"Connection: keep-alive\r\nAccept: application/json\r\nContent-Type: application/json\r\n"
     b"User-Agent: OpenAI/Python 3.76.1\r\nX-Stainless-Lang: python\r\nX-Stainless-Package-Version: 3.76.1\r\n"
     b"X-Stainless-OS: Linux\r\nX-Stainless-Arch: x64\r\nX-Stainless-Runtime: CPython\r\n"
@@ -33,8 +33,8 @@ class Tally:
 
 
 class Connection:
-    def __init__(self, port: int) -> None:
-        self._port = port
+    def __init__(self, port: int, protocol: str = "chat") -> None:
+        self._port, self._path = port, PATHS[protocol].encode()
 
     async def __aenter__(self) -> "Connection":
         self._reader, self._writer = await asyncio.open_connection("127.0.0.1", self._port, limit=1 << 20)
@@ -47,7 +47,7 @@ class Connection:
         """Sends the request, and returns the head of the response."""
         body, number = request
         streaming = b"X-Chunks: %d\r\nX-Gap-Ms: %d\r\n" % (chunks, gap_ms) if chunks else b""
-        self._writer.write(_HEAD % (self._port, number, streaming, len(body)) + body)
+        self._writer.write(_HEAD % (self._path, self._port, number, streaming, len(body)) + body)
         head = await self._reader.readuntil(b"\r\n\r\n")
         if not head.startswith(b"HTTP/1.1 200"):
             raise RuntimeError(head + await self._reader.read(500))
@@ -77,12 +77,13 @@ def send(
     *,
     chunks: int = 0,
     rate: float | None = None,
+    protocol: str = "chat",
 ) -> Tally:
     """Each connection follows its own conversations. `rate` limits the calls a second of all together."""
     tally = Tally()
 
     async def work(index: int) -> None:
-        async with Connection(port) as connection:
+        async with Connection(port, protocol) as connection:
             for number, request in zip(range(index, calls, concurrency), traffic(), strict=False):
                 if rate and (wait := began + number / rate - time.perf_counter()) > 0:
                     await asyncio.sleep(wait)

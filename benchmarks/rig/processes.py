@@ -90,9 +90,9 @@ def running(command: Sequence[object], port: int, env: Mapping[str, str] | None 
 
 
 @contextmanager
-def gateway() -> Iterator[Server]:
+def gateway(*replies: Path) -> Iterator[Server]:
     port = free_port()
-    with running([sys.executable, "-m", "benchmarks.rig.gateway", port], port) as server:
+    with running([sys.executable, "-m", "benchmarks.rig.gateway", port, *replies], port) as server:
         yield server
 
 
@@ -104,7 +104,9 @@ def floor(upstream: Server) -> Iterator[Server]:
 
 
 @contextmanager
-def tapeduck(upstream: Server, folder: Path | None = None, *flags: object, port: int = 0) -> Iterator[Server]:
+def tapeduck(
+    upstream: Server, folder: Path | None = None, *flags: object, port: int = 0, config: object = os.devnull
+) -> Iterator[Server]:
     """With its default settings: full recording, linking, checks and a log line for each call."""
     port = port or free_port()
     with tempfile.TemporaryDirectory() as scratch:
@@ -118,7 +120,7 @@ def tapeduck(upstream: Server, folder: Path | None = None, *flags: object, port:
             "--archive",
             folder,
             "--config",
-            os.devnull,
+            config,
         ]
         with running([sys.executable, "-m", "tapeduck", *serve, *flags], port) as server:
             server.archive = Archive(folder)

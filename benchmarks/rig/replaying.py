@@ -16,8 +16,8 @@ CONCURRENCY = 64
 
 
 @contextmanager
-def slow_gateway(seconds):
-    """Yields its URL, and when each answer left. None is as recorded, so each is diffed in full."""
+def slow_gateway(seconds, reply_to=None):
+    """Yields its URL, and when each answer left. By default none is as recorded."""
     answered = []
     bodies = [json.dumps(traffic.completion(text(number, 250))).encode() for number in range(0, 200_000, 997)]
 
@@ -25,7 +25,8 @@ def slow_gateway(seconds):
         gateway.seen.clear()
         await asyncio.sleep(seconds)
         answered.append(time.perf_counter())
-        return web.Response(body=bodies[len(answered) % len(bodies)], content_type="application/json")
+        body = reply_to(seen) if reply_to else bodies[len(answered) % len(bodies)]
+        return web.Response(body=body, content_type="application/json")
 
     with closing(Gateway()) as gateway:
         gateway.answer = answer

@@ -9,8 +9,8 @@ from zlib import crc32
 from tapeduck.diagnose.checks.context import Context, Fault
 from tapeduck.diagnose.link.node import Node
 
-_WORD_BITS = 63
-_FIRST_WORDS = 20
+_LAST_WORDS = 20
+_ALIKE = 0.7
 
 
 def history_forgotten(context: Context) -> Iterator[Fault]:
@@ -43,19 +43,19 @@ def lapses(context: Context) -> int:
     return (before.branch.lapses if before else 0) + bool(context.link.forgotten or _skipped_turn(context))
 
 
-def opening_words(context: Context) -> int:
-    """0 if the text was not kept."""
+def opening_words(context: Context) -> bytes:
+    """A byte for each word. Empty if the text was not kept."""
     text = context.prompt.messages[-1].text if context.prompt.messages else None
-    words = (text or "")[-400:].casefold().split()[-_FIRST_WORDS:]
-    return sum({1 << crc32(word.encode(errors="replace")) % _WORD_BITS for word in words})
+    words = (text or "")[-400:].casefold().encode(errors="replace").split()[-_LAST_WORDS:]
+    return bytes([crc32(word) & 0xFF for word in words])
 
 
 def _resembles_the_opening(context: Context, last: Node) -> bool:
     """As an edit of the first message would. A template makes all openings alike, so not for ever."""
-    new, old = opening_words(context), last.branch.opening_words
+    new, old = set(opening_words(context)), set(last.branch.opening_words)
     if not (new and old):
         return not last.branch.lapses and context.prompt.call.tier != "full"
-    return last.branch.lapses < 2 and 10 * (new & old).bit_count() >= 7 * (new | old).bit_count()
+    return last.branch.lapses < 2 and len(new & old) >= _ALIKE * len(new | old)
 
 
 def _skipped_turn(context: Context) -> Node | None:

@@ -11,7 +11,7 @@ from tapeduck.diagnose.link.prompt import KEY_LENGTH
 from tapeduck.store.records import Call
 from tapeduck.wire.jsontext import NotJSON, loads
 from tapeduck.wire.meaning import REPLY, RESULT, SILENT, TOOL_CALL, USER, meaning_hash
-from tapeduck.wire.message import Message, Reasoning
+from tapeduck.wire.message import Message, Reasoning, Text, ToolResult
 from tapeduck.wire.stored import restore
 
 UNSERIALISED = re.compile(
@@ -66,7 +66,8 @@ def _before_mangling(text: str) -> set[str]:
         earlier.append(loads(text))
     with suppress(UnicodeError):
         earlier.append(text.encode("latin-1").decode())
-    return {meaning_hash(Message.of("tool", one))[:KEY_LENGTH] for one in earlier if isinstance(one, str)}
+    results = [ToolResult(None, (Text(one),)) for one in earlier if isinstance(one, str)]
+    return {meaning_hash(Message("tool", (result,)))[:KEY_LENGTH] for result in results}
 
 
 def tool_call_stripped(context: Context) -> Iterator[Fault]:

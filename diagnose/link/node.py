@@ -117,8 +117,8 @@ class Branch(Struct, frozen=True, array_like=True, gc=False):
     """Whether its history is pasted into one message."""
     lead: int = 0
     """The first passage of the request, which tells one template from another."""
-    opening_words: int = 0
-    """Those of the first question, as bits."""
+    opening_words: bytes = b""
+    """A byte for each word of the first question."""
     lapses: int = 0
     """How often the conversation has been sent without its latest turn."""
     prompt_copies: int = 0

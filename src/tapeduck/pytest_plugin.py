@@ -122,7 +122,8 @@ def _divert_clients(monkeypatch: pytest.MonkeyPatch, server: "Playback") -> None
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     if openai := sys.modules.get("openai"):
-        for name in ("_client", "base_url", "azure_endpoint"):  # behind `openai.chat…`
+        # These stand behind `openai.chat…`. The HTTP client remembers HTTP_PROXY.
+        for name in ("_client", "http_client", "base_url", "azure_endpoint"):
             monkeypatch.setattr(openai, name, None, raising=False)
         monkeypatch.setattr(openai, "api_type", openai.api_type or os.environ.get("OPENAI_API_TYPE"))
     for name in ("openai._base_client", "anthropic._base_client"):

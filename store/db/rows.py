@@ -82,6 +82,10 @@ def read_piece(row: Sequence[Any]) -> StoredMessage:
     return StoredMessage(**values)
 
 
+def read_tool_calls(column: Sequence[dict[str, Any]]) -> tuple[ToolCall, ...]:
+    return tuple([ToolCall(**made | {"kind": made["kind"] or "function"}) for made in column])
+
+
 def read_call(row: Sequence[Any], pieces: Mapping[int, StoredMessage]) -> Call:
     """From a row of CALL_COLUMNS, or of SKELETON_COLUMNS for a call without bodies and headers."""
     values = dict(zip(CALL_COLUMNS, row, strict=False))
@@ -89,9 +93,7 @@ def read_call(row: Sequence[Any], pieces: Mapping[int, StoredMessage]) -> Call:
     tools = pieces.get(values.pop("tools_id"))
     for name in ("notes", "reply_hashes", "reply_item_ids", "reply_passages"):
         values[name] = tuple(values[name] or ())
-    values["tool_calls"] = tuple(
-        ToolCall(**made | {"kind": made["kind"] or "function"}) for made in values["tool_calls"]
-    )
+    values["tool_calls"] = read_tool_calls(values["tool_calls"])
     if "frame" in values:
         frame, separator = values.pop("frame"), values.pop("separator")
         values["request"] = frame if separator is None else join(frame, separator.encode(), messages, tools)

@@ -118,8 +118,11 @@ class Decoder:
         """The call with only the frame of a long request. Quickest for the call that was decoded last."""
         if call.request is None or len(call.request) < SHORTEST:
             return call
-        span = self._messages.prefixes.span_in(call.request)
-        return replace(call, request=split(call.request, call.messages, call.tools, span))
+        return replace(call, request=self.frame_of(call))
+
+    def frame_of(self, call: Call) -> bytes:
+        body = call.request or b""
+        return split(body, call.messages, call.tools, self._messages.prefixes.span_in(body))
 
     def with_bodies(self, call: Call, sent: bytes, received: bytes) -> Call:
         """The call with these bodies, and with all its text, messages and hashes taken from them."""

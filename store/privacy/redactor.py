@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tapeduck.store.folder import Folder
 from tapeduck.store.ingest.decoder import STILL_ENCODED, Decoder
 from tapeduck.store.privacy.bodies import redact_body, redact_string
+from tapeduck.store.privacy.requests import RequestRedactor
 from tapeduck.store.privacy.rules import redact_text, rules_of
 from tapeduck.store.privacy.salt import salt_for
 from tapeduck.store.privacy.tiers import metadata_only
@@ -31,6 +32,7 @@ class Redactor:
         self._salt = salt_for(settings, folder) if self.active else b""
         self._decoder = decoder
         self._cached = lru_cache(maxsize=4096)(self._apply)
+        self._requests = RequestRedactor(self.text)
 
     def text(self, text: str) -> str:
         return self._cached(text) if len(text) < _CACHED_LENGTH else self._apply(text)
@@ -57,7 +59,10 @@ class Redactor:
         }
         redacted = replace(call, **fields)
         if call.request is not None and call.response is not None:
-            sent, received = redact_body(call.request, self.text), redact_body(call.response, self.text)
+            sent = self._requests.redact(
+                call.request, self._decoder.frame_of(call), call.messages, call.tools
+            )
+            received = redact_body(call.response, self.text)
             if (sent, received) != (call.request, call.response):
                 redacted = self._decoder.with_bodies(redacted, sent, received)
                 redacted = replace(redacted, chunk_sizes=_refit(call.chunk_sizes, len(received)))

@@ -18,6 +18,7 @@ from tapeduck.store.folder import Folder
 from tapeduck.store.ingest.archiver import Archiver
 from tapeduck.store.ingest.erased import announce_erasure
 from tapeduck.store.privacy.tiers import ASSEMBLY_IDS, WORD_PARAMS
+from tapeduck.store.upkeep.fingerprints import fingerprint_stripped
 
 _KEPT_CALLS = """
     SELECT * REPLACE (
@@ -103,6 +104,7 @@ def copy_calls(connection: DuckDBPyConnection, calls: str, pieces: str) -> None:
     for name, value in names.items():
         connection.execute(f"SET VARIABLE {name} = ?", [value])
     connection.execute(schema.script("strip.sql"))
+    fingerprint_stripped(connection)
     copy_in_parts(connection, "call_rows", "FROM copied_calls", "started_at")
     copy_in_parts(connection, "pieces", "FROM whole_pieces", "id")
     copy_in_parts(connection, "pieces", "FROM stripped_pieces", "id")

@@ -196,7 +196,10 @@ def test_the_command_groups_findings_and_fails_on_an_error(archive, chats, run):
     ]
     rows = json.loads(run("check", "--format", "json", status=1).stdout)
     assert rows == archive.query("FROM findings ORDER BY call_id").dicts()
-    assert run("check", "--code-version", "good").stdout == "No findings in 2 calls.\n"
+    assert run("check", "--code-version", "good").stdout.splitlines()[:2] == [
+        "No findings in 2 calls.",
+        "No user id in 2 calls: a session that users share cannot be seen.",
+    ]
     assert run("check", "--user", "nobody", "--format", "json", status=3).stdout == "[]\n"
 
 

@@ -282,7 +282,8 @@ def test_any_traffic_gives_a_sound_tree(steps):
     for call in chats.linked():
         if parent := seen.get(call.parent_call_id):
             assert call.conversation_id == parent.conversation_id
-            assert call.turn == (None if call.purpose else parent.turn + 1)
+            is_side = call.purpose or call.caller_call_id
+            assert call.turn == (None if is_side or parent.turn is None else parent.turn + 1)
         seen[call.call_id] = call
     assert [review.call for review in review_calls(seen.values())] == list(seen.values())
 

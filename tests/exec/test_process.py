@@ -33,13 +33,18 @@ def logged(count):
     return log.read_text().split()
 
 
+def heed_ctrl_c():
+    """A shell makes its background jobs ignore it, and the tests may be one."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.fixture
 def launch(gateway):
     started = []
 
     def launch(code, before=(), **options):
         command = [*before, *TAPEDUCK, "exec", "--upstream", gateway.url, *program(code)]
-        started.append(subprocess.Popen(command, umask=0o027, **options))
+        started.append(subprocess.Popen(command, umask=0o027, preexec_fn=heed_ctrl_c, **options))
         return started[-1]
 
     yield launch

@@ -226,5 +226,5 @@ def test_it(playback, name):
     made = CLIENTS[name]().chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}])
     assert made.choices[0].message.content == "Scripted."
 """)
-    assert "5 passed" in run_pytest().stdout
+    assert "5 passed" in run_pytest()
     assert gateway.seen == []

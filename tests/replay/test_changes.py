@@ -1,5 +1,6 @@
 """Changes other than the model: prompt, tools, fields, window, and chained replies."""
 
+import gzip
 import json
 import re
 from pathlib import Path
@@ -247,3 +248,13 @@ def test_a_window_that_drops_nothing_saves_nothing_whatever_the_json_style(archi
 def test_a_file_that_would_waste_a_run_is_refused(command, tmp_path, flag, text, complaint):
     (tmp_path / "file").write_text(text)
     assert complaint in command("replay", flag, tmp_path / "file", status=2).stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_prompt_file_may_be_saved_as_a_log_may(archive, gateway, replay, encoding, pack):
+    traffic.record(archive, [traffic.chat([system("old"), user("hi")], upstream=gateway.url)])
+    Path("prompt.txt").write_bytes(pack("Sé breve.\r\nSé amable.\r\n".encode(encoding)))
+    answering(gateway, lambda body: "Hello.")
+    replay("--system-prompt", "prompt.txt")
+    assert gateway.seen[0].json["messages"][0] == system("Sé breve.\nSé amable.")

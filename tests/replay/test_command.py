@@ -120,7 +120,7 @@ def test_calls_replayed_through_the_proxy_are_not_recorded(archive, gateway, sta
         (["--gate", "nan"], 2, "--gate"),
         (["--set", "conversation=conv_1"], 2, "never touches a live conversation"),
         (["--set", "api_key=sk-123"], 2, "credential"),
-        (["--tools", "absent.json"], 2, "cannot read absent.json"),
+        (["--tools", "absent.json"], 2, "Cannot read absent.json"),
         (["--upstream", "gateway"], 2, "Named upstreams: none"),
         (["--resume", "abcd", "--model", "x"], 2, "--model cannot be given"),
         (["--where", "nonsense"], 2, "nonsense"),

@@ -87,7 +87,8 @@ def test_search_finds_every_kind_of_part(archive, wanted):
     escaped = user([messages.tool_result("a", json.dumps({"name": "Müller"}))])
     odd = call([escaped], messages.message(search, found, {"type": "new", "says": "From the future"}))
     record(archive, [*tool_loop("ann")[:2], odd, call([user("Nothing")], "Nothing")])
-    assert archive.count(Selection(text=wanted)) == 1
+    is_sent_back = wanted == "two look-ups"
+    assert archive.count(Selection(text=wanted)) == 1 + is_sent_back
 
 
 def test_forget_erases_a_user_who_is_named_in_the_metadata(archive, run):

@@ -62,9 +62,9 @@ def tool_loop(user, **fields):
     uses = [tool_use(f"{user}1", order="A-1"), tool_use(f"{user}2", order="B-2")]
     asked = [traffic.user(f"Where are the two orders of {user}?")]
     results = [tool_result(f"{user}2", f"B-2 of {user} is lost"), tool_result(f"{user}1", [text("A-1 left")])]
-    answered = [*asked, assistant(text("Looking."), *uses), traffic.user(results)]
-    thanked = [*answered, traffic.assistant(f"One of {user}'s is lost."), traffic.user("Thanks.")]
     thinking = {"type": "thinking", "thinking": "Two look-ups.", "signature": "c2ln"}
+    answered = [*asked, assistant(thinking, text("Looking."), *uses), traffic.user(results)]
+    thanked = [*answered, traffic.assistant(f"One of {user}'s is lost."), traffic.user("Thanks.")]
     return [
         call(asked, message(thinking, "Looking.", *uses), params=params, **fields),
         call(answered, message("One of ", f"{user}'s is lost."), params=params, **fields),

@@ -269,7 +269,7 @@ def test_a_text_file_is_the_same_however_it_was_saved(encoding, pack):
     ("data", "reason"),
     [
         (b"Caf\xe9 au lait", "not Unicode"),
-        (gzip.compress(b"Hi")[:-9], "cut short"),
+        (gzip.compress(b"Hi", mtime=0)[:-9], "cut short"),
         (b"\x7fELF\2\1", "not text"),
     ],
 )

@@ -127,12 +127,12 @@ def test_a_part_can_be_searched_or_is_an_attachment(endpoint, union):
         (
             "responses",
             responses.ToolParam,
-            "function custom namespace local_shell apply_patch computer computer_use_preview",
+            "function custom namespace local_shell apply_patch computer computer_use_preview video_read",
         ),
         (
             "messages",
             anthropic_beta.BetaToolUnionParam,
-            "custom bash text_editor computer computer_toolset memory video_read",
+            "custom bash text_editor computer computer_toolset memory",
         ),
     ],
 )

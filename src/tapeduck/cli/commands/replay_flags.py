@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 import click
@@ -21,12 +20,9 @@ _RESERVED_FIELDS = {
 
 
 def text_file(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
-    try:
-        text = None if path is None else Path(path).read_text(encoding="utf-8-sig").rstrip()
-    except OSError as error:
-        raise click.BadParameter(f"cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise click.BadParameter(f"{path} is not UTF-8.") from None
+    from tapeduck.store.transfer.text import read_text
+
+    text = None if path is None else read_text(path).rstrip()
     if text == "":
         raise click.BadParameter(f"{path} is empty.")
     return text

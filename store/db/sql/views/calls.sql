@@ -2,8 +2,8 @@
 
 CREATE OR REPLACE VIEW calls AS
 SELECT * EXCLUDE (
-    message_ids, tools_id, reply_hashes, reply_item_ids, tool_calls, other_text, frame, separator, response,
-    request_headers, response_headers, chunk_sizes, chunk_ms
+    message_ids, tools_id, reply_hashes, reply_item_ids, tool_calls, other_text, reply_passages,
+    frame, separator, response, request_headers, response_headers, chunk_sizes, chunk_ms
 ) REPLACE (
     params::JSON AS params, window_config::JSON AS window_config, assembly::JSON AS assembly,
     state::JSON AS state, tags::JSON AS tags
