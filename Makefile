@@ -9,7 +9,7 @@ demo: .venv/.run
 	$(BIN)/tapeduck demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 test-meaning: .venv/.dev .venv/.meaning
 	$(BIN)/pytest -m meaning tests/replay

@@ -11,6 +11,7 @@ import tapeduck
 from tapeduck.config import load_config
 from tapeduck.wiring import archive_for
 from tests.support import corpus
+from tests.support.forked import run_forked
 from tests.support.gateway import Gateway
 from tests.support.processes import TAPEDUCK, Server
 
@@ -53,10 +54,14 @@ def run():
     """Runs a command, checks its exit status (unless that is None), and that it showed no traceback."""
 
     def run(*arguments, status=0, env=None, text=True, **options):
-        command = [*TAPEDUCK, *map(str, arguments)]
-        done = subprocess.run(
-            command, capture_output=True, text=text, env=os.environ | (env or {}), **options
-        )
+        words = list(map(str, arguments))
+        if env or options:
+            environment = os.environ | (env or {})
+            done = subprocess.run(
+                [*TAPEDUCK, *words], capture_output=True, text=text, env=environment, **options
+            )
+        else:
+            done = run_forked(words, text)
         assert status in (None, done.returncode), (done.returncode, done.stdout, done.stderr)
         assert "Traceback" not in str(done.stderr), done.stderr
         return done

@@ -13,7 +13,7 @@ from hashlib import blake2b
 from typing import Any
 
 from tapeduck.wire.jsontext import NotJSON, canonical, loads, omit, present
-from tapeduck.wire.message import Message, Text, ToolCall, ToolUse, as_plain_text, strip_thinking
+from tapeduck.wire.message import Message, Speaker, Text, ToolCall, ToolUse, as_plain_text, strip_thinking
 
 SILENT, SYSTEM, USER, REPLY, TOOL_CALL, RESULT, UNKNOWN = "0123456"
 """The voices. Reasoning, the provider's own tool items and empty replies are silent: apps may omit them."""
@@ -24,9 +24,11 @@ _VOICES = {"system": SYSTEM, "user": USER, "tool": RESULT, "unknown": UNKNOWN}
 
 
 def meaning_hash(message: Message) -> str:
+    if (text := message.only_text) is not None:
+        return text_hash(message.speaker, text)
     speaker, calls, text = message.speaker, message.own_tool_uses, message.text or ""
     facts: list[Any] = [
-        (strip_thinking(text) if speaker == "assistant" else text).strip(),
+        _words(speaker, text),
         [present(omit(part.raw, "cache_control")) for part in message.attachments],
         *([call.name, _arguments(call.arguments)] for call in calls),
     ]
@@ -36,7 +38,13 @@ def meaning_hash(message: Message) -> str:
         voice = SILENT
     else:
         voice = _VOICES.get(speaker) or (TOOL_CALL if calls else REPLY if any(facts) else SILENT)
-    return voice + blake2b(canonical(facts), digest_size=16).hexdigest()[1:]
+    return _hash(voice, facts)
+
+
+def text_hash(speaker: Speaker, text: str) -> str:
+    """Of a message that holds nothing but this text, as most do."""
+    words = _words(speaker, text)
+    return _hash(_VOICES.get(speaker) or (REPLY if words else SILENT), [words, []])
 
 
 def reply_hash(text: str | None, calls: Sequence[ToolCall] = ()) -> str:
@@ -48,6 +56,14 @@ def reply_hash(text: str | None, calls: Sequence[ToolCall] = ()) -> str:
 def reference_hash(item_id: str) -> str:
     """Of a reference to this item. So a reference can be resolved where only hashes were kept."""
     return meaning_hash(Message("assistant", (), kind=REFERENCE, id=item_id))
+
+
+def _words(speaker: Speaker, text: str) -> str:
+    return (strip_thinking(text) if speaker == "assistant" else text).strip()
+
+
+def _hash(voice: str, facts: list[Any]) -> str:
+    return voice + blake2b(canonical(facts), digest_size=16).hexdigest()[1:]
 
 
 def _tool_uses(message: Message) -> list[ToolUse]:

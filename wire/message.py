@@ -177,6 +177,12 @@ class Message(Struct, frozen=True, gc=False):
         return self.joiner.join(texts) if texts else None
 
     @property
+    def only_text(self) -> str | None:
+        """Its text, if it is a plain message with that one part."""
+        part = self.parts[0] if len(self.parts) == 1 and self.kind == "message" else None
+        return part.text if type(part) is Text and part.is_resent else None
+
+    @property
     def attachments(self) -> list[Media | Opaque]:
         return [p for p in self.content if isinstance(p, Media | Opaque) and p.raw is not self.raw]
 

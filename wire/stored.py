@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from hashlib import blake2b
+from hashlib import blake2b, sha256
+from typing import Literal
 
 from msgspec import Struct
+from msgspec.json import Decoder
 from msgspec.structs import replace
 
 from tapeduck.wire.jsontext import NotJSON, canonical, loads, omit, parse, to_column
-from tapeduck.wire.meaning import RESULT, meaning_hash
+from tapeduck.wire.meaning import RESULT, meaning_hash, text_hash
 from tapeduck.wire.message import Message, Part, Text, as_plain_text
 from tapeduck.wire.passages import Passages, passages_of, telling_passages
 from tapeduck.wire.protocol import WireProtocol
@@ -63,6 +65,16 @@ class StoredMessage(Struct, frozen=True, kw_only=True, gc=False):
         return self.role == "system" and self.raw is not None and not self.raw.startswith(b"{")
 
 
+class _Simple(Struct, forbid_unknown_fields=True, gc=False):
+    """The commonest form of a message. It means the same in every protocol, and is read in one step."""
+
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+_read_simple = Decoder(_Simple).decode
+
+
 def message_passages(meaning: str, text: str) -> Passages:
     """No reply is looked for in a tool's result, so its keys and short values need no fingerprints."""
     return telling_passages(text) if meaning[0] == RESULT else passages_of(text)
@@ -70,6 +82,24 @@ def message_passages(meaning: str, text: str) -> Passages:
 
 def store_message(protocol: WireProtocol, raw: bytes, role: str = "user") -> StoredMessage:
     """From a slice of a request. `role` is for bare content, such as a system prompt that stands apart."""
+    try:
+        simple = _read_simple(raw)
+    except (ValueError, RecursionError):
+        return _read_in_full(protocol, raw, role)
+    if "\\" in simple.content:  # it may be JSON whose escapes a search needs spelled out
+        return _read_in_full(protocol, raw, role)
+    return StoredMessage(
+        role=simple.role,
+        hash=text_hash(simple.role, simple.content),
+        digest=_digest(protocol, raw, ""),
+        chars=len(simple.content),
+        raw=raw,
+        text=simple.content,
+        plain=True,
+    )
+
+
+def _read_in_full(protocol: WireProtocol, raw: bytes, role: str) -> StoredMessage:
     value, strict = parse(raw)
     is_bare = not isinstance(value, dict)
     item = {"role": role, "content": value} if is_bare else value
@@ -147,4 +177,4 @@ def other_text(parts: Iterable[Part]) -> str | None:
 
 def _digest(protocol: WireProtocol, raw: bytes, role: str) -> bytes:
     """The same bytes may mean something else in another protocol or place."""
-    return blake2b(raw, digest_size=16, salt=protocol.name.encode(), person=role.encode()).digest()
+    return sha256(raw + f"\0{protocol.name} {role}".encode()).digest()[:16]
