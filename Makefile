@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-BENCHMARKS ?= overhead throughput size scale replay_rate memory
+BENCHMARKS ?= overhead throughput size scale pages replay_rate memory
 
 .PHONY: demo test test-meaning test-scale lint bench
 

@@ -13,8 +13,7 @@ from tapeduck.diagnose.checks.losses import is_summarised
 from tapeduck.diagnose.checks.prompts import prompt_copies
 from tapeduck.diagnose.checks.tools import has_reasoning
 from tapeduck.diagnose.link.node import STRAY, Branch, Node, Quotable
-from tapeduck.diagnose.link.prompt import ASSISTANT, CHARS_PER_TOKEN, Keys, reply_forms
-from tapeduck.diagnose.link.quotes import lead_of
+from tapeduck.diagnose.link.prompt import ASSISTANT, CHARS_PER_TOKEN, Keys, lead_of, reply_forms
 from tapeduck.diagnose.link.references import reply_items
 from tapeduck.diagnose.link.summaries import PROMPT_SIZES
 from tapeduck.store.records import Call
@@ -56,7 +55,7 @@ def grow(context: Context, call: Call, number: int, questions: int, faults: dict
         rival=rival.id if rival else None,
         branch=_branch(context, call, said, faults),
         items=reply_items(call),
-        quotable=Quotable.of(context.question, call.reply_fingerprints),
+        quotable=_quotable(context, call),
         has_reasoning=bool(call.tool_calls) and has_reasoning(call),
     )
 
@@ -86,6 +85,13 @@ def _fresh(context: Context) -> list[int]:
     start = 0 if parent is None or (parent.is_vague and prompt.closed == end.at + 1) else prompt.closed
     strays = [at for at, origin in context.origins.items() if origin.kind in ("copy", "foreign")]
     return [at for at in end.new if start <= at < stop and at not in strays]
+
+
+def _quotable(context: Context, call: Call) -> Quotable:
+    quotable = Quotable.of(context.question, call.reply_fingerprints)
+    if context.prompt.closed or len(call.messages) < 2:
+        return quotable
+    return replace(quotable, in_prompt=len(quotable.places_in(call.messages[0].fingerprints)))
 
 
 def _branch(context: Context, call: Call, said: Keys, faults: dict[str, int]) -> Branch:

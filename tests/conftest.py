@@ -32,7 +32,9 @@ def own_folder(tmp_path, monkeypatch):
     """Each test runs in an empty folder, with none of the developer's settings or keys."""
     monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
-        if name.startswith(("TAPEDUCK_", "OPENAI_", "ANTHROPIC_")) or name.lower().endswith("_proxy"):
+        if name.startswith(("TAPEDUCK_", "OPENAI_", "ANTHROPIC_", "PYTEST_ADDOPTS")) or name.lower().endswith(
+            "_proxy"
+        ):
             monkeypatch.delenv(name)
 
 

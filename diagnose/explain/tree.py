@@ -73,6 +73,12 @@ class Turn:
     findings: tuple[Finding, ...]
     quoted: tuple[int, ...] = ()
     """Earlier lines that are not sent as messages, and are not lost either: a sent line quotes them."""
+    replaced: tuple[int, ...] = ()
+    """The lost lines that are a system prompt, where another one took its place."""
+
+    @property
+    def dropped(self) -> tuple[int, ...]:
+        return tuple(number for number in self.lost if number not in self.replaced)
 
 
 @dataclass(frozen=True)
@@ -193,6 +199,7 @@ class _Builder:
             summary=summary,
             findings=findings,
             quoted=tuple(quoted),
+            replaced=self._prompts(lost)[: len(self._prompts(added))],
         )
         self._by_call[call.call_id] = len(self.turns)
         self.turns.append(turn)
@@ -338,7 +345,10 @@ class _Builder:
         return len(now) > len(before[-1]) or has_gained_a_summary(sizes, size, (line.text for line in now))
 
     def _system(self, sent: tuple[int, ...]) -> list[Line]:
-        return [self.lines[n] for n in sent if self.lines[n].hash[0] == SYSTEM]
+        return [self.lines[n] for n in self._prompts(sent)]
+
+    def _prompts(self, numbers: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(n for n in numbers if self.lines[n].hash[0] == SYSTEM)
 
 
 def _is_quoted_in(line: Line, text: str) -> bool:

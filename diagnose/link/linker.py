@@ -24,7 +24,8 @@ from tapeduck.diagnose.link.index_keys import (
     tool_call_index_key,
 )
 from tapeduck.diagnose.link.node import STRAY, Node, Setup
-from tapeduck.diagnose.link.prompt import ASSISTANT, Prompt
+from tapeduck.diagnose.link.prompt import ASSISTANT, Prompt, lead_of
+from tapeduck.diagnose.link.summaries import names_a_summary
 from tapeduck.wire.meaning import RESULT, USER
 
 _CANDIDATES = 6
@@ -200,16 +201,18 @@ class Linker:
             return self.under(last, prompt, last.branch.conversation if last else None)
         setup = Setup.of(prompt)
         has_summary = prompt.window.summarises or "summary_call_id" in prompt.assembly
-        for last in self._index.latest(named, _CANDIDATES):
+        recent = self._index.latest(named, _CANDIDATES)
+        for last in recent:
             old = last.branch.setup
+            has_prompt = setup.has_prompt_of(old) or (
+                last is recent[0] and not has_summary and _fills_the_template(prompt, last)
+            )
             is_same_agent = (
-                not last.branch.is_side
-                and setup.has_options_of(old)
-                and (setup.has_prompt_of(old) or has_summary)
+                not last.branch.is_side and setup.has_options_of(old) and (has_prompt or has_summary)
             )
             if not (last.turn and last.is_ok and is_same_agent and last.ended <= prompt.started):
                 continue
-            if not (_is_bare(prompt, setup, last) and prompt.window.branching):
+            if not (has_prompt and _is_bare(prompt, setup, last) and prompt.window.branching):
                 return self.under(last, prompt, named)
             return Link(parent=None, change=opening(prompt), conversation=named, forgotten=last)
         return self.under(None, prompt, named)
@@ -249,7 +252,15 @@ def _is_bare(prompt: Prompt, setup: Setup, last: Node) -> bool:
     """Whether the request looks like the opening of `last`, with another question and no summary."""
     old = last.branch.setup
     is_short = len(prompt.keys) <= last.branch.preamble + 1 and len(setup.system) <= len(old.system)
-    return is_short and setup.has_prompt_of(old) and not any(key[0] == RESULT for key in prompt.keys[-1:])
+    return is_short and not any(key[0] == RESULT for key in prompt.keys[-1:])
+
+
+def _fills_the_template(prompt: Prompt, last: Node) -> bool:
+    """Whether the system prompt opens like the last one, with other context in it that is no summary."""
+    if not (prompt.system and last.branch.setup.system and lead_of(prompt) == last.branch.lead):
+        return False
+    is_other_job = last.sent[-1:] == prompt.keys[-1:]
+    return not (is_other_job or names_a_summary([prompt.call.messages[0].text]))
 
 
 def _is_twin(node: Node, prompt: Prompt) -> bool:

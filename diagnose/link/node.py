@@ -65,6 +65,8 @@ class Quotable(Struct, frozen=True, array_like=True, gc=False):
     length: int = 0
     digest: int = 0
     """The reply's first passage, how many it has, and a hash of them all."""
+    in_prompt: int = 0
+    """How often an opening's own prompt held the reply, as one that dictates a stock answer does."""
 
     @classmethod
     def of(cls, asked: Passages, replied: Passages) -> "Quotable":

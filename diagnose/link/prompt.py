@@ -199,3 +199,8 @@ def _closed(keys: Keys) -> int:
     while end and keys[end - 1][0] not in ASSISTANT:
         end -= 1
     return end
+
+
+def lead_of(prompt: Prompt) -> int:
+    """The first passage of the request, which tells one template from another."""
+    return next(iter(prompt.call.messages[0].fingerprints), 0) if prompt.call.messages else 0

@@ -12,7 +12,7 @@ from tapeduck.diagnose.link.index import Index
 from tapeduck.diagnose.link.index_keys import message_index_key, replied_index_key
 from tapeduck.diagnose.link.linker import may_be_same
 from tapeduck.diagnose.link.node import Node, Setup
-from tapeduck.diagnose.link.prompt import ASSISTANT, Prompt
+from tapeduck.diagnose.link.prompt import ASSISTANT, Prompt, lead_of
 from tapeduck.wire.meaning import REPLY, TOOL_CALL, USER
 from tapeduck.wire.passages import TELLING, Passages
 from tapeduck.wire.stored import StoredMessage
@@ -50,7 +50,8 @@ def find_quotes(prompt: Prompt, named: str | None, index: Index) -> Quoting:
     probes = [passage for passage in dict.fromkeys(reversed(text)) if passage & TELLING][:_PROBES]
     numbers = {number for one in probes for number in index.filed_under(replied_index_key(one), _SAYERS)}
     nodes = [*map(index.node, sorted(numbers)), *(index.latest(named, _SAYERS) if named else ())]
-    found = [Quote(places[-1], node) for node in nodes if (places := node.quotable.places_in(text))]
+    placed = [(node.quotable.places_in(text), node) for node in nodes]
+    found = [Quote(places[-1], node) for places, node in placed if len(places) > node.quotable.in_prompt]
     # Strangers get the same stock replies, and a document may hold one. So the question must be there too.
     found = [one for one in found if _is_meant(one.node, named, present)]
     mine = [
@@ -110,10 +111,6 @@ def question_in(prompt: Prompt, quoting: Quoting) -> Passages:
         return asked
     end = max(at + node.quotable.length for at, node in quoting.own)
     return asked[max(0, end - len(quoting.text) + len(asked)) :]
-
-
-def lead_of(prompt: Prompt) -> int:
-    return next(iter(prompt.call.messages[0].fingerprints), 0) if prompt.call.messages else 0
 
 
 def rendered_reply(prompt: Prompt, index: Index) -> Node | None:

@@ -10,8 +10,8 @@ from tapeduck.diagnose.link.index import Index
 from tapeduck.diagnose.link.index_keys import asked_index_key, message_index_key, replied_index_key
 from tapeduck.diagnose.link.linker import Link, may_be_same
 from tapeduck.diagnose.link.node import Node, Setup
-from tapeduck.diagnose.link.prompt import Prompt
-from tapeduck.diagnose.link.quotes import Quoting, lead_of
+from tapeduck.diagnose.link.prompt import Prompt, lead_of
+from tapeduck.diagnose.link.quotes import Quoting
 from tapeduck.wire.meaning import TOOL_CALL, USER
 from tapeduck.wire.passages import TELLING
 

@@ -23,4 +23,8 @@ def has_gained_a_summary(sizes: Sequence[int], size: int, texts: Iterable[str | 
     """`sizes` are those of the prompts before. One that varies must far outgrow them, or name a summary."""
     if not is_varying(sizes):
         return size > sizes[-1] + SUMMARY_CHARS
-    return size > 2 * max(sizes) - min(sizes) or any(_HEADING.search(text or "") for text in texts)
+    return size > 2 * max(sizes) - min(sizes) or names_a_summary(texts)
+
+
+def names_a_summary(texts: Iterable[str | None]) -> bool:
+    return any(_HEADING.search(text or "") for text in texts)

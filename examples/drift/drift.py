@@ -18,6 +18,9 @@ from aiohttp import web
 
 MODELS = ["gpt-4-0314", "gpt-4-0613"]
 
+if "TAPEDUCK_CORPUS" not in os.environ:
+    sys.exit("Set TAPEDUCK_CORPUS to the folder that holds replies.jsonl.gz.")
+
 with gzip.open(Path(os.environ["TAPEDUCK_CORPUS"]) / "replies.jsonl.gz") as file:
     PAIRS = {
         pair["prompt"]: pair

@@ -285,3 +285,28 @@ def test_why_names_a_loss_that_the_user_made_good(archive, run):
     record(archive, calls)
     assert "Dropped at turn 4" in run("why", "c1", "J-1234").stdout
     assert "Never sent" in run("why", "c1", "J-123").stdout
+
+
+def retrieving(keep, reply=None):
+    """The system prompt has a head, and then retrieved text of a very different length on each turn."""
+    calls, head = [], "Answer from the notes below. If they do not tell, say:\nI do not know.\nNotes:\n"
+    for at, (asked, said) in enumerate(TURNS):
+        notes = " ".join(f"Note {at}{n} is about the workshop." for n in range(1 + 5 * (at % 3)))
+        messages = [system(head + notes), *listed(keep(TURNS[:at])), user(asked)]
+        calls.append(chat(messages, reply or said, meta={"conversation": "c"}))
+    return calls
+
+
+@pytest.mark.parametrize(
+    "reply", [None, "I do not know."], ids=["own replies", "a reply that the prompt dictates"]
+)
+def test_amnesia_is_an_error_under_a_prompt_that_varies(reply):
+    assert found(retrieving(lambda turns: [], reply)) == [("history_clipped", "error")]
+
+
+def test_a_prompt_that_varies_is_shown_as_replaced_and_not_as_lost(archive, run):
+    record(archive, retrieving(lambda turns: turns))
+    shown = run("show", "c").stdout
+    assert shown.count("- replaced 1 message") == len(TURNS) - 1
+    assert "lost" not in shown
+    run("check", status=0)

@@ -109,8 +109,10 @@ def _heading(tree: Tree, turn: Turn, name: str) -> Text:
 
 
 def _body(tree: Tree, turn: Turn, shown: set[int], width: int | None) -> Iterator[Text]:
-    if turn.lost and turn.relation != "side":
-        yield Text(f"  - {'summarised' if turn.summary else 'lost'} {_numbers(turn.lost)}", "red")
+    if turn.replaced and turn.relation != "side":
+        yield Text(f"  - replaced {_numbers(turn.replaced)}", "dim")
+    if turn.dropped and turn.relation != "side":
+        yield Text(f"  - {'summarised' if turn.summary else 'lost'} {_numbers(turn.dropped)}", "red")
     if turn.quoted:
         yield Text(f'  " quotes {_numbers(turn.quoted)}', "dim")
     if again := [number for number in turn.added if number in shown]:
