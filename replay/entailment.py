@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from tapeduck.replay.diff.meaning import Claim, Entailment
+from tapeduck.replay.diff.meaning import Claim, Entailment, Reading
 from tapeduck.store.errors import UsageError
 
 _BATCH = 8
@@ -30,12 +30,15 @@ def load_entailment(name: str, say: Callable[[str], None]) -> Entailment:
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot load the model {name} (replay.meaning_model): {error}") from None
     labels = {label.lower(): index for index, label in model.config.id2label.items()}
-    if "entailment" not in labels:
-        raise UsageError(f"{name} is no entailment model: its labels are {', '.join(labels)}.")
+    columns = [labels[label] for label in ("entailment", "contradiction") if label in labels]
+    if len(columns) < 2:
+        raise UsageError(
+            f"{name} must rate entailment and contradiction, but its labels are {', '.join(labels)}."
+        )
 
-    def entailment(claims: list[Claim]) -> list[float]:
+    def entailment(claims: list[Claim]) -> list[Reading]:
         ordered = sorted(set(claims), key=lambda claim: (len("".join(claim)), claim))  # less padding
-        scores: dict[Claim, float] = {}
+        scores: dict[Claim, Reading] = {}
         for start in range(0, len(ordered), _BATCH):
             batch = ordered[start : start + _BATCH]
             premises, hypotheses = map(list, zip(*batch, strict=True))
@@ -48,8 +51,8 @@ def load_entailment(name: str, say: Callable[[str], None]) -> Entailment:
                 return_tensors="pt",
             )
             with torch.inference_mode():
-                chances = model(**tokens).logits.softmax(-1)[:, labels["entailment"]]
-            scores.update(zip(batch, chances.tolist(), strict=True))
+                chances = model(**tokens).logits.softmax(-1)[:, columns]
+            scores.update(zip(batch, map(Reading._make, chances.tolist()), strict=True))
         return [scores[claim] for claim in claims]
 
     return entailment

@@ -7,7 +7,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tapeduck.diagnose.link.index import Index, index_key
-from tapeduck.diagnose.link.index_keys import asked_index_key, held_index_key, replied_index_key
+from tapeduck.diagnose.link.index_keys import (
+    asked_index_key,
+    held_index_key,
+    message_index_key,
+    replied_index_key,
+)
 from tapeduck.diagnose.link.linker import Link
 from tapeduck.diagnose.link.node import Node
 from tapeduck.diagnose.link.prompt import KEY_LENGTH, Prompt
@@ -19,6 +24,7 @@ _SAYERS = 8
 _MOST_LOOKED_UP = 96
 """Of each new message: its first passages and its last."""
 _MOST_FILED = 24
+_RETYPED_CHARS = 3
 
 
 class Seepage(NamedTuple):
@@ -62,13 +68,14 @@ def examine(prompt: Prompt, link: Link, question: Passages, index: Index) -> tup
     """The first leak in the request's new messages, and the marks of what it is the first to be given."""
     user = prompt.call.user_id or (link.parent and link.parent.branch.user)
     leak, marks = None, list[int]()
-    for message, is_typed in _new_messages(prompt, link):
+    for message, is_typed in _new_messages(prompt, link, index):
         seen = index_key("held", message.hash)
         passages = _ends([one for one in message.fingerprints if one & PARTICULAR], _MOST_LOOKED_UP)
         if (len(passages) < 2 or not user) if is_typed else (not passages or index.filed_under(seen, 1)):
             continue
         records = [_Record.of(passage, index) for passage in passages]
         owners = [owner for record in records if user and (owner := record.owner(user, is_typed, index))]
+        owners = [owner for owner in owners if not _is_said_alike(message, owner)]
         # Someone may type one sentence that the model told another, but hardly two.
         if len(owners) > is_typed and leak is None:
             leak = Seepage(prompt.call.messages.index(message), owners[0])
@@ -87,18 +94,35 @@ def said_index_keys(asked: Passages, replied: Passages) -> Iterator[int]:
     yield from map(replied_index_key, _ends([one for one in replied if one & TELLING], _MOST_FILED))
 
 
-def _new_messages(prompt: Prompt, link: Link) -> Iterator[tuple[StoredMessage, bool]]:
+def _new_messages(prompt: Prompt, link: Link, index: Index) -> Iterator[tuple[StoredMessage, bool]]:
     """And whether a user may have typed each. One that stands right before the question is the app's."""
     known, keys = link.parent.branch.setup.system if link.parent else (), prompt.keys
     for message in prompt.call.messages if prompt.system != known else ():
         if message.hash[0] == SYSTEM and message.hash[:KEY_LENGTH] not in known:
             yield message, False
     for at in [at for gap in link.change.gaps for at in gap.new if at >= prompt.pasted][-_SAYERS:]:
+        is_before_user = at + 1 < len(keys) and keys[at + 1][0] == USER
         is_context = (
-            at + 1 < len(keys) and keys[at + 1][0] == USER and len(prompt.messages[at].fingerprints) > 1
+            is_before_user
+            and len(prompt.messages[at].fingerprints) > 1
+            and not _is_reminder(keys[at + 1], link, index)
         )
         if keys[at][0] == RESULT or (keys[at][0] == USER and (is_context or at >= prompt.closed)):
             yield prompt.messages[at], keys[at][0] == USER and not is_context
+
+
+def _is_said_alike(message: StoredMessage, source: Node) -> bool:
+    """Whether it is the source's question and no more, where a user's words cannot be told from an app's."""
+    is_unclear = message.hash[0] == USER or [key[0] for key in source.sent[-2:]] == [USER, USER]
+    return is_unclear and abs(message.chars - source.asked_chars) <= _RETYPED_CHARS
+
+
+def _is_reminder(key: str, link: Link, index: Index) -> bool:
+    """Whether an app ends one request after another with this message, so that it is no question."""
+    if link.parent:
+        return link.parent.sent[-1:] == (key,)
+    sayers = map(index.node, index.filed_under(message_index_key(key), _SAYERS))
+    return any((end := index.end_of(node)).id != node.id and end.sent[-1:] == (key,) for node in sayers)
 
 
 def _ends(passages: list[int], most: int) -> list[int]:

@@ -80,6 +80,8 @@ def continues(prompt: Prompt, quoting: Quoting) -> bool:
     last = quoting.latest
     if last is None or prompt.call.purpose or last.turn is None:
         return False
+    if last.sent and last.sent[-1] in prompt.keys[:-1]:
+        return False  # its question is a message of its own, so this is a list with a fault in it
     branch, setup = last.branch, Setup.of(prompt)
     is_named = prompt.call.conversation_id is not None and not prompt.call.inferred
     if not setup.has_options_of(branch.setup) or not (is_named or prompt.started - last.ended < _AWAY_MS):

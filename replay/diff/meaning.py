@@ -1,9 +1,10 @@
 """A second opinion on prose from an entailment model. It never overrules a tool call or a changed value."""
 
 import math
-from collections.abc import Callable, Sequence
-from itertools import islice
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from statistics import fmean
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,10 +15,28 @@ from tapeduck.replay.diff.words import similarity, words
 
 Claim = tuple[str, str]
 """A premise, and a hypothesis."""
-Entailment = Callable[[list[Claim]], list[float]]
-"""For each claim, how likely it is that the hypothesis follows."""
 
-_FOLLOWS = 0.15
+
+class Reading(NamedTuple):
+    """How likely it is that a hypothesis follows from its premise, and that it contradicts it."""
+
+    follows: float
+    contradicts: float
+
+
+Entailment = Callable[[list[Claim]], list[Reading]]
+
+
+class _Claims(NamedTuple):
+    kept: list[Claim] = []
+    """That the new reply keeps each window of the old one."""
+    supported: list[Claim] = []
+    """That the old reply supports each window of the new one."""
+    leading: list[Claim] = []
+    """The same of each first sentence, where an answer stands with nothing to dilute it."""
+
+
+_ODDS_TO_OVERRULE = 5
 _EDIT_FOLLOWS = 0.8
 _EDIT_SIMILARITY, _EDIT_LENGTH, _EDIT_WORDS = 0.7, 0.8, 15
 _QUESTION_BYTES, _WINDOW_BYTES = 200, 600
@@ -29,13 +48,16 @@ class MeaningReader:
         self._entailment = entailment
 
     def reconsider(self, comparisons: Sequence[Comparison], *, strict: bool) -> list[Comparison]:
-        claims = [_claims(one.prose) if one.prose and is_open(one) else ([], []) for one in comparisons]
-        scores = iter(self._entailment([claim for pair in claims for way in pair for claim in way]))
+        claims = [_claims(one.prose) if one.prose and is_open(one) else _Claims() for one in comparisons]
+        asked = [claim for one in claims for claim in dict.fromkeys(chain(*one))]
+        read = dict(zip(asked, self._entailment(asked), strict=True))
         found = []
-        for comparison, ways in zip(comparisons, claims, strict=True):
-            if comparison.prose and any(ways):
-                kept, supported = (list(islice(scores, len(way))) for way in ways)
-                objection = _objection(_is_edit(comparison.prose, comparison.changes), kept, supported)
+        for comparison, own in zip(comparisons, claims, strict=True):
+            if comparison.prose and any(own):
+                if _is_edit(comparison.prose, comparison.changes):
+                    objection = _objection_to_edit(own, read)
+                else:
+                    objection = _objection(own, read, is_suspect=comparison.impact == "answer")
                 changes = _revised(comparison.changes, objection)
                 comparison = Comparison.of(changes, comparison.similarity, strict=strict)
             found.append(comparison)
@@ -58,14 +80,19 @@ def _is_settled(change: Change) -> bool:
     )
 
 
-def _objection(is_edit: bool, kept: list[float], supported: list[float]) -> str | None:
-    """A reply may say more or less than the other. In a mere edit of it, nothing comes or goes by chance."""
-    if not is_edit:
-        follows = max(fmean(kept or [1.0]), fmean(supported or [1.0]))
-        return "neither reply follows from the other" if follows < _FOLLOWS else None
-    if min(kept, default=1.0) < _EDIT_FOLLOWS:
+def _objection(claims: _Claims, read: Mapping[Claim, Reading], *, is_suspect: bool) -> str | None:
+    """A reply may say more or less than the other, so it is enough that one of them follows."""
+    follows = max(fmean([read[c].follows for c in way] or [1.0]) for way in (claims.kept, claims.supported))
+    contradicts = max(read[claim].contradicts for claim in chain(*claims))
+    is_at_odds = contradicts * (_ODDS_TO_OVERRULE if is_suspect else 1) > follows
+    return "the replies disagree" if is_at_odds else None
+
+
+def _objection_to_edit(claims: _Claims, read: Mapping[Claim, Reading]) -> str | None:
+    """In a mere edit of a reply, nothing comes or goes by chance."""
+    if any(read[claim].follows < _EDIT_FOLLOWS for claim in claims.kept):
         return "the new reply does not say all that the recorded one did"
-    if min(supported, default=1.0) < _EDIT_FOLLOWS:
+    if any(read[claim].follows < _EDIT_FOLLOWS for claim in claims.supported):
         return "the new reply says what the recorded one did not"
     return None
 
@@ -91,8 +118,7 @@ def _revised(changes: Sequence[Change], objection: str | None) -> list[Change]:
     return found
 
 
-def _claims(prose: Prose) -> tuple[list[Claim], list[Claim]]:
-    """That the new reply keeps each window of the old one, and that the old supports each of the new."""
+def _claims(prose: Prose) -> _Claims:
     question = prose.question.encode(errors="replace")[-_QUESTION_BYTES:].decode(errors="ignore")
 
     def claims(premise: str, hypothesis: str) -> list[Claim]:
@@ -106,7 +132,12 @@ def _claims(prose: Prose) -> tuple[list[Claim], list[Claim]]:
             if window not in premise
         ]
 
-    return claims(prose.new, prose.old), claims(prose.old, prose.new)
+    leading = claims(prose.new, _first_sentence(prose.old)) + claims(prose.old, _first_sentence(prose.new))
+    return _Claims(claims(prose.new, prose.old), claims(prose.old, prose.new), leading)
+
+
+def _first_sentence(text: str) -> str:
+    return next((sentence.text for sentence in Passage(text).sentences), text)
 
 
 def _windows(text: str, *, overlapping: bool) -> list[str]:

@@ -98,6 +98,10 @@ class Destinations:
     def split(self, model: str) -> tuple[str, str | None]:
         """A model's own name may hold `@`, so only the name of a configured upstream is split off."""
         name, _, place = model.rpartition("@")
+        if place.startswith(("http://", "https://")):
+            raise UsageError(
+                "After the @ of --model comes the name of an upstream. For a URL, use --upstream."
+            )
         return (name, place) if name and place in self._config.upstreams else (model, None)
 
     def _default(self, call: Call) -> str:

@@ -310,3 +310,21 @@ def test_a_prompt_that_varies_is_shown_as_replaced_and_not_as_lost(archive, run)
     assert shown.count("- replaced 1 message") == len(TURNS) - 1
     assert "lost" not in shown
     run("check", status=0)
+
+
+def test_what_two_users_type_before_the_apps_reminder_is_no_leak():
+    typed, reminder = user(f"My bell broke. {ADDRESS}"), user("Remember to be brief.")
+    opening = [SHOP, user("Hello.")]
+    calls = [
+        chat([SHOP, typed], "Will do.", meta={"user": "ann"}),
+        chat([*opening, reminder], "Hello, Bob.", meta={"user": "bob"}),
+        chat([*opening, assistant("Hello, Bob."), typed, reminder], "Noted.", meta={"user": "bob"}),
+        chat([SHOP, typed, reminder], "On its way.", meta={"user": "cy"}),
+    ]
+    assert found(calls) == []
+
+
+def test_a_second_request_with_no_question_is_not_taken_for_a_flattened_history():
+    (asked, said), meta = TURNS[0], {"conversation": "c"}
+    calls = [chat([SHOP, user(asked)], said, meta=meta), chat([SHOP, *listed(TURNS[:1])], "Eh?", meta=meta)]
+    assert found(calls) == [("role_sequence", "warning")]

@@ -143,3 +143,9 @@ def test_an_echoed_key_reaches_neither_disk_nor_screen(archive, gateway, command
     rows = [archive.query(f"FROM {view}").rows for view in ("replay_results", "replay_runs")]
     assert str(rows).count("[credential]") >= 3
     assert KEY not in f"{rows}{done}"
+
+
+def test_a_url_after_the_model_is_not_sent_as_its_name(archive, run, gateway):
+    traffic.record(archive, [traffic.chat([user("Hi")], upstream=gateway.url)])
+    assert "--upstream" in run("replay", "--model", f"m@{gateway.url}", status=2).stderr
+    assert not gateway.seen

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tapeduck.replay.diff.meaning import MeaningReader
+from tapeduck.replay.diff.meaning import MeaningReader, Reading
 from tapeduck.replay.diff.verdict import compare
 from tapeduck.replay.entailment import load_entailment
 from tapeduck.replay.settings import ReplaySettings
@@ -17,7 +17,7 @@ def reconsidered(comparison, entailment):
 
 
 def always(chance):
-    return lambda claims: [chance] * len(claims)
+    return lambda claims: [Reading(chance, 1 - chance)] * len(claims)
 
 
 @pytest.mark.parametrize(
@@ -45,12 +45,22 @@ def test_the_model_may_clear_or_fault_prose_and_says_that_it_did():
     assert "model-labelled" in faulted.reasons[0]
 
 
+def test_replies_that_each_add_something_agree_unless_the_rules_objected():
+    unsure = lambda claims: [Reading(0.03, 0.01)] * len(claims)  # noqa: E731
+    fuller = compared(
+        "It was sung by Jewel Akens, and sold well.", "It was sung by Jewel Akens on the radio."
+    )
+    other = compared("It was filmed in Kentucky.", "It was filmed in Los Angeles.")
+    assert [reconsidered(one, unsure).verdict for one in (fuller, other)] == ["reworded", "changed"]
+
+
 def test_the_end_of_a_long_reply_is_read_too():
     start, seen = "".join(f"The {word} part of the plan is as it was agreed. " * 9 for word in "abcdef"), []
 
     def entailment(claims):
         seen.extend(claims)
-        return [float(("mice" in premise) == ("mice" in hypothesis)) for premise, hypothesis in claims]
+        agreed = [("mice" in premise) == ("mice" in hypothesis) for premise, hypothesis in claims]
+        return [Reading(one, not one) for one in agreed]
 
     found = reconsidered(compared(start + "We test it on humans.", start + "We test it on mice."), entailment)
     assert (found.verdict, len(seen)) == ("changed", 2)
@@ -61,7 +71,7 @@ def test_a_run_hands_the_model_batches(archive, gateway, replay, monkeypatch):
     traffic.record(archive, questions(gateway, 30, "The study was done on humans."))
     answering(gateway, lambda body: "The study was done on mice.")
     sizes = []
-    entailment = lambda claims: sizes.append(len(claims)) or [0.0] * len(claims)  # noqa: E731
+    entailment = lambda claims: sizes.append(len(claims)) or always(0.0)(claims)  # noqa: E731
     monkeypatch.setattr("tapeduck.replay.run.readers.load_entailment", lambda name, say: entailment)
     assert counts(replay("--meaning"), "gpt-4o") == {"changed": 30}
     assert (sum(sizes), max(sizes) > 2) == (60, True)

@@ -75,7 +75,7 @@ class Responses(WireProtocol):
             tool_choice=openai_forms.read_tool_choice(body.get("tool_choice")),
             parallel_tool_calls=as_flag(body.get("parallel_tool_calls")),
             output_format=openai_forms.read_output_format(as_object(text.get("format"))),
-            max_tokens=as_count(body.get("max_output_tokens")),
+            max_tokens=as_count(body.get("max_output_tokens", body.get("max_tokens"))),
             temperature=body.get("temperature"),
             top_p=body.get("top_p"),
             effort=as_text(reasoning.get("effort")),
