@@ -5,7 +5,6 @@ Each figure is taken at two sizes in one run. It exits 1 if a ratio is above its
 
 import argparse
 import base64
-import os
 import random
 import subprocess
 import sys
@@ -24,6 +23,12 @@ from tests.support.processes import TAPEDUCK
 from tests.support.traffic import assistant, chat, record, user
 
 IMAGE_BYTES = 500_000
+# A child's peak starts from its parent's, so a small process stands between this one and the command.
+_PEAK_KB = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def add_images(archive, count, rng):
@@ -45,12 +50,8 @@ def small_move_mb(archive):
 
 
 def peak_mb(archive, *command):
-    child = subprocess.Popen(
-        [*TAPEDUCK, *command, "--archive", archive.folder.root], stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0, command
-    return usage.ru_maxrss / 1024
+    arguments = [*TAPEDUCK, *command, "--archive", archive.folder.root]
+    return int(subprocess.check_output([sys.executable, "-c", _PEAK_KB, *arguments])) / 1024
 
 
 def images(folder, count):
