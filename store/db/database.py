@@ -8,9 +8,10 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import duckdb
 from duckdb import DuckDBPyConnection
@@ -20,7 +21,10 @@ from tapeduck.store.errors import TapeduckError
 from tapeduck.store.folder import Folder, refuse_newer, sync
 from tapeduck.store.locks import FileLock, own_descriptors, restore_own_lock
 
+T = TypeVar("T")
+
 _WRITE_OPTIONS = f"STORAGE_VERSION 'v2.0.0', ROW_GROUP_SIZE {row_groups.ROWS}"
+_FRUGAL_MEMORY = "384MiB"
 _HOLDER = re.compile(r"held in (.+?) \(PID (\d+)\)")
 
 
@@ -59,7 +63,7 @@ def reading(folder: Folder, timeout: float = 30.0) -> Iterator[DuckDBPyConnectio
 def writing(folder: Folder, timeout: float) -> Iterator[DuckDBPyConnection]:
     """The file, open for writing. Only the archiver may call this."""
     with _queued(folder, timeout, shared=False), schema.memory_connection() as connection:
-        _limit_memory(connection, folder)
+        _prepare_writer(connection, folder)
         _attach(connection, folder.database, _WRITE_OPTIONS, timeout)
         _known_version(connection, folder)
         yield connection
@@ -97,7 +101,7 @@ def new_file(connection: DuckDBPyConnection, path: Path, block_size: int = 65536
     draft = workshop / "archive.duckdb"
     try:
         _empty(workshop)
-        connection.execute("SET max_vacuum_tasks = 0")
+        connection.execute("SET max_vacuum_tasks = 0; USE memory; DETACH DATABASE IF EXISTS fresh")
         connection.execute(
             f"ATTACH {schema.literal(draft)} AS fresh ({_WRITE_OPTIONS}, BLOCK_SIZE {block_size:d})"
         )
@@ -119,10 +123,28 @@ def _empty(workshop: Path) -> None:
         leftover.unlink()
 
 
-def _limit_memory(connection: DuckDBPyConnection, folder: Folder) -> None:
-    spill = folder.run / "spill"
-    shutil.rmtree(spill, ignore_errors=True)  # what a killed writer left there would escape `forget`
-    connection.execute("SET temp_directory = ?", [str(spill)])
+def frugally(connection: DuckDBPyConnection, work: Callable[[], T]) -> T:
+    """Runs a pass over all the text, every block of which DuckDB would otherwise keep in memory.
+
+    Work that does not fit the limit is done again without one, so it must be safe to repeat.
+    """
+    connection.execute("SET memory_limit = ?", [_FRUGAL_MEMORY])
+    try:
+        return work()
+    except duckdb.OutOfMemoryException:
+        connection.execute("RESET memory_limit")
+        return work()
+
+
+def spill_into(connection: DuckDBPyConnection, folder: Folder) -> None:
+    """What does not fit in memory goes where the next writer clears it away."""
+    connection.execute("SET temp_directory = ?", [str(folder.run / f"spill-{os.getpid()}")])
+
+
+def _prepare_writer(connection: DuckDBPyConnection, folder: Folder) -> None:
+    for spill in folder.run.glob("spill*"):  # what a killed process left there would escape `forget`
+        shutil.rmtree(spill, ignore_errors=True)
+    spill_into(connection, folder)
     connection.execute("SET max_vacuum_tasks = 0")  # see row_groups.py
     connection.execute("SET threads = ?", [min(os.cpu_count() or 1, 2)])
 

@@ -11,7 +11,7 @@ from duckdb import DuckDBPyConnection
 
 from tapeduck.store.db import schema
 from tapeduck.store.db.row_groups import appending
-from tapeduck.store.db.tail import PROGRESS_COLUMNS, Progress, batch_of, is_readable
+from tapeduck.store.db.tail import PROGRESS_COLUMNS, Progress, batch_of, is_readable, uncompressed_size
 from tapeduck.store.folder import Folder, sync
 from tapeduck.store.losses import loss
 from tapeduck.store.records import Row
@@ -131,7 +131,7 @@ def _groups(waiting: Sequence[Path]) -> Iterator[list[Path]]:
     size = 0
     for file in waiting:
         group.append(file)
-        size += file.stat().st_size
+        size += uncompressed_size(file)
         if size >= _TRANSACTION_BYTES or len(group) >= _TRANSACTION_FILES or file == waiting[-1]:
             yield group
             group, size = [], 0

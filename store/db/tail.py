@@ -54,6 +54,15 @@ def read_progress(file: Path) -> Progress:
     return Progress.from_row(list(map(last.get, PROGRESS_COLUMNS)), file)
 
 
+def uncompressed_size(file: Path) -> int:
+    """A damaged file has none, and the move that meets it sets it aside."""
+    try:
+        metadata = pyarrow.parquet.read_metadata(file)
+    except (pyarrow.ArrowException, OSError):
+        return 0
+    return sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
+
+
 def is_readable(file: Path) -> bool:
     try:
         with pyarrow.parquet.ParquetFile(file) as opened:

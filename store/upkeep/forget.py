@@ -6,7 +6,7 @@ from typing import Any
 from duckdb import DuckDBPyConnection
 
 from tapeduck.store.archive import Archive
-from tapeduck.store.db import schema
+from tapeduck.store.db import database, schema
 from tapeduck.store.ingest import coordination
 from tapeduck.store.upkeep.quotations import find_quotations
 from tapeduck.store.upkeep.rewrite import rewrite, settled
@@ -44,7 +44,8 @@ class Erasure:
 def plan(archive: Archive, subject: Subject) -> Erasure:
     """What `forget` would erase now."""
     with archive.connect() as connection:
-        return _find(connection, archive, subject)
+        database.spill_into(connection, archive.folder)
+        return database.frugally(connection, lambda: _find(connection, archive, subject))
 
 
 def forget(archive: Archive, subject: Subject, *, scrub_leaks: bool, wait: float = WAIT_SECONDS) -> Erasure:
@@ -53,7 +54,7 @@ def forget(archive: Archive, subject: Subject, *, scrub_leaks: bool, wait: float
         coordination.take_over(archive.folder, archive.settings, archive.linking) as archiver,
         settled(archiver, wait) as connection,
     ):
-        found = _find(connection, archive, subject)
+        found = database.frugally(connection, lambda: _find(connection, archive, subject))
         connection.execute("CREATE TEMP TABLE stripped AS SELECT call_id FROM tainted WHERE ?", [scrub_leaks])
         rewrite(connection, archiver, also=archive.folder.damaged.glob("*"))
     return found
@@ -63,7 +64,7 @@ def _find(connection: DuckDBPyConnection, archive: Archive, subject: Subject) ->
     users = [] if subject.user is None else archive.spellings(subject.user)
     conversations = [] if subject.conversation is None else archive.spellings(subject.conversation)
     connection.execute(
-        """CREATE TEMP TABLE named AS
+        """CREATE OR REPLACE TEMP TABLE named AS
         SELECT call_id FROM calls WHERE user_id IN ?::VARCHAR[] OR conversation_id IN ?::VARCHAR[]""",
         [users, conversations],
     )

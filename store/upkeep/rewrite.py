@@ -84,6 +84,10 @@ def rewrite(connection: DuckDBPyConnection, archiver: Archiver, also: Iterable[P
     archiver.close()
     shutil.rmtree(folder.cache, ignore_errors=True)
     connection.execute(_ERASED_PROOFS)
+    database.frugally(connection, lambda: _copy_the_rest(connection, folder))
+
+
+def _copy_the_rest(connection: DuckDBPyConnection, folder: Folder) -> None:
     with database.new_file(connection, folder.database):
         copy_calls(connection, _KEPT_CALLS, "archive.store.pieces")
         copy_in_parts(connection, "result_rows", _KEPT_RESULTS, "finished_at")

@@ -8,10 +8,11 @@ from datetime import UTC, datetime, timedelta
 import duckdb
 import pytest
 
+from tapeduck.store.db import database
 from tapeduck.store.ingest import coordination
 from tapeduck.store.ingest.decoder import Decoder
 from tapeduck.store.privacy.tiers import metadata_only
-from tapeduck.store.upkeep import forget
+from tapeduck.store.upkeep import forget, rewrite
 from tests.store.test_crashes import die_in
 from tests.store.test_journal import begin, write_calls
 from tests.support.corpus import turns
@@ -157,6 +158,21 @@ def test_forget_is_safe_to_kill(shop, run, when):
     (shop.folder.run / "spill").mkdir(exist_ok=True)
     (shop.folder.run / "spill" / "duckdb_temp_storage_DEFAULT-0.tmp").write_text("Where is my parcel?")
     run("forget", "--user", "u2", "--yes")
+    assert (users(shop), traces(shop.folder.root, "parcel")) == ([("u1", "full", 2)], [])
+
+
+def test_forget_does_without_its_memory_limit_where_the_work_does_not_fit(shop, monkeypatch):
+    copy_calls, limits = rewrite.copy_calls, []
+
+    def hungry(connection, *queries):
+        limits.append(connection.sql("SELECT current_setting('memory_limit')").fetchall()[0][0])
+        connection.sql("SELECT len(list(range)) FROM range(4_000_000)").fetchall()
+        copy_calls(connection, *queries)
+
+    monkeypatch.setattr(database, "_FRUGAL_MEMORY", "30MiB")
+    monkeypatch.setattr(rewrite, "copy_calls", hungry)
+    forget.forget(shop, forget.Subject(user="u2"), scrub_leaks=False)
+    assert [limit == "30.0 MiB" for limit in limits] == [True, False]
     assert (users(shop), traces(shop.folder.root, "parcel")) == ([("u1", "full", 2)], [])
 
 
