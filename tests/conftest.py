@@ -27,10 +27,17 @@ def pytest_configure(config):
         compileall.compile_dir(Path(tapeduck.__file__).parent, maxlevels=0, quiet=1)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests spend their time waiting for a server."""
+    return (os.cpu_count() or 1) + 1
+
+
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     """Each test runs in an empty folder, with none of the developer's settings or keys."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SSL_CERT_FILE", "")  # or every client loads authorities that loopback never needs
     for name in list(os.environ):
         if name.startswith(("TAPEDUCK_", "OPENAI_", "ANTHROPIC_", "PYTEST_ADDOPTS")) or name.lower().endswith(
             "_proxy"

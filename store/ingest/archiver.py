@@ -120,12 +120,12 @@ class Archiver:
         for draft in self.folder.tail.glob("*.tmp"):
             draft.unlink()
         if not self.folder.database.exists():
-            database.create(self.folder.database, self.folder.tail)
+            database.create(self.folder.database, self.folder.tail if is_recording(self.folder) else None)
         self._set_aside_cut_files()
-        progress = self._last_progress()
-        if database.stored_version(self.folder) < FORMAT_VERSION:
+        version, progress = self._version_and_progress()
+        if version < FORMAT_VERSION:
             migrate(self.folder, progress, self._upgraded)
-            return self._last_progress()
+            return self._version_and_progress()[1]
         if (files := self.folder.tail_files()) and read_progress(files[0]).format < FORMAT_VERSION:
             self.move(30, keep_tail=False)  # a migration was killed just before it deleted them
             shutil.rmtree(self.folder.cache, ignore_errors=True)
@@ -140,11 +140,13 @@ class Archiver:
             file.unlink()
             self._damage.append(loss(None, noted.values["cause"], is_damage=True))
 
-    def _last_progress(self) -> Progress:
+    def _version_and_progress(self) -> tuple[int, Progress]:
         with database.reading(self.folder) as connection:
+            version = schema.version_of(connection, "archive.store")
             progress = stored_progress(connection, self.folder)
         files = self.folder.tail_files()
-        return read_progress(files[-1]) if files and batch_of(files[-1]) > progress.batch else progress
+        is_tail_ahead = files and batch_of(files[-1]) > progress.batch
+        return version, read_progress(files[-1]) if is_tail_ahead else progress
 
     def _upgraded(self, call: Call) -> Call:
         try:
