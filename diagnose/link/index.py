@@ -5,11 +5,13 @@ on the 256th, and so on, so that loading one takes few steps, and the index grow
 Nothing is kept until `commit`.
 """
 
+import re
 import sqlite3
 from collections.abc import Iterable
 from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
+from uuid import UUID
 
 import msgspec
 from msgspec import Struct
@@ -19,10 +21,11 @@ from tapeduck.diagnose.link.node import STRAY, Branch, Node, Quotable
 from tapeduck.diagnose.link.prompt import KEY_LENGTH, Keys
 from tapeduck.diagnose.link.references import ReplyItem
 
-_FORMAT = 5
+_FORMAT = 6
 _STRIDE = 16
 _CACHED_BYTES = 8 << 20
 _NODE_BYTES = 1000
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SCHEMA = f"""
     BEGIN;
     CREATE TABLE nodes (id INTEGER PRIMARY KEY, parent INTEGER, home INTEGER, data BLOB);
@@ -35,7 +38,7 @@ _SCHEMA = f"""
 
 
 class _Stored(Struct, array_like=True, gc=False):
-    call_id: str
+    call_id: str | list[bytes]
     turn: int | None
     questions: int
     started: int
@@ -173,17 +176,18 @@ class Index:
         return bool(self.children(node.branch.conversation, node, 1))
 
     def find(self, conversation: str | None, call_id: str) -> Node | None:
+        packed = _encode(_pack_id(call_id))
         for limit in (8, self.next_id):
             for number in self.filed_under(home_index_key(conversation), limit):
                 (data,) = self._run("SELECT data FROM nodes WHERE id = ?", (number,)).fetchone()
-                if call_id.encode() in data and (node := self.node(number)).call_id == call_id:
+                if packed in data and (node := self.node(number)).call_id == call_id:
                     return node
         return None
 
     def call_ids(self, limit: int) -> set[str]:
         """Those of the latest nodes."""
         rows = self._run("SELECT data FROM nodes ORDER BY id DESC LIMIT ?", (limit,))
-        return {_decode(data).call_id for (data,) in rows}
+        return {_unpack_id(_decode(data).call_id) for (data,) in rows}
 
     def newest(self) -> Node | None:
         return self.node(self.next_id - 1) if self.next_id > 1 else None
@@ -208,7 +212,7 @@ class Index:
 
 def _pack(node: Node, parent: Node | None) -> _Stored:
     return _Stored(
-        node.call_id,
+        _pack_id(node.call_id),
         node.turn,
         node.questions,
         node.started,
@@ -245,7 +249,7 @@ def _unpack(number: int, parent_number: int | None, stored: _Stored, parent: Nod
     return Node(
         id=number,
         parent=parent_number,
-        call_id=stored.call_id,
+        call_id=_unpack_id(stored.call_id),
         turn=stored.turn,
         questions=stored.questions,
         started=stored.started,
@@ -268,6 +272,15 @@ def _unpack(number: int, parent_number: int | None, stored: _Stored, parent: Nod
         given=_keys(stored.given),
         has_reasoning=stored.has_reasoning,
     )
+
+
+def _pack_id(call_id: str) -> str | list[bytes]:
+    """A UUID takes half the room as bytes. They are in a list so that the decoder can tell them from text."""
+    return [bytes.fromhex(call_id.replace("-", ""))] if _UUID.fullmatch(call_id) else call_id
+
+
+def _unpack_id(packed: str | list[bytes]) -> str:
+    return packed if isinstance(packed, str) else str(UUID(bytes=packed[0]))
 
 
 def _runs(sent: Keys, places: tuple[int, ...]) -> list[tuple[int, int] | str]:

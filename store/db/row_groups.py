@@ -13,7 +13,7 @@ from duckdb import DuckDBPyConnection
 from tapeduck.store.db import schema
 
 ROWS = 8192
-_OPEN_BYTES = 6 << 20
+_OPEN_BYTES = 3 << 20  # what is written anew leaves as much free space behind in the file
 _COPIED_BYTES = 32 << 20
 
 
