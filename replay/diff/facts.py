@@ -7,7 +7,8 @@ To add a kind, write its pattern and its reader, and list them in `_KINDS`.
 import re
 import unicodedata
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tapeduck.replay.diff.changes import Kind
 from tapeduck.replay.diff.numbers import MONEY, NUMBER, read_number, without_list_numbers
@@ -57,8 +58,7 @@ _LABEL = re.compile(r"\b([^\W\d]{2,30})(?: (?:of|is|was|are|be|at|on|for))?[ :*#
 _NO_LABEL = re.compile("the|and|for|are|was|you|has|its|our|but|not")
 
 
-@dataclass(frozen=True)
-class Fact:
+class Fact(Struct, frozen=True, gc=False):
     kind: Kind
     value: str
     qualifier: str | None
@@ -85,7 +85,9 @@ def plain(text: str) -> str:
     """Without list numbers and citation marks, and with one spelling of each character and range."""
     if not text.isascii():
         text = unicodedata.normalize("NFKC", _THIN_GAP.sub("", _POWER.sub("^", text)))
-    return with_whole_ranges(without_list_numbers(_CITATION.sub("", text) if len(text) > 12 else text))
+    if len(text) > 12 and ("[" in text or "【" in text):
+        text = _CITATION.sub("", text)
+    return with_whole_ranges(without_list_numbers(text))
 
 
 def read_facts(text: str) -> tuple[list[Fact], str]:
@@ -93,8 +95,10 @@ def read_facts(text: str) -> tuple[list[Fact], str]:
     rest = text
     facts: list[Fact] = []
     for kind, hint, pattern, read in _KINDS:
+        if not hint.search(rest):
+            continue
         kept, end = [], 0
-        for match in pattern.finditer(rest) if hint.search(rest) else ():
+        for match in pattern.finditer(rest):
             facts.append(Fact(kind, *read(match), match[0], _label(text, match.start()), match.start()))
             kept += [rest[end : match.start()], TAKEN * len(match[0])]
             end = match.end()
@@ -144,11 +148,10 @@ def _time(match: re.Match[str]) -> Reading:
 
 
 # The patterns are slow to fail, so each has a quick hint without which it cannot match.
-_DIGIT = re.compile(r"\d")
 _KINDS: tuple[tuple[Kind, re.Pattern[str], re.Pattern[str], Callable[[re.Match[str]], Reading]], ...] = (
     ("address", re.compile(r"@|://|www\.|\.(?:com|org|net|gov|edu|io)"), _URL, _address),
-    ("date", _DIGIT, _DATE, _date),
-    ("day", re.compile("day|omorrow|[JFMASOND]"), _DAY_OR_MONTH, _caseless),
+    ("date", re.compile(rf"\d[-/年]\d|{MONTH}"), _DATE, _date),
+    ("day", re.compile(f"day|omorrow|{MONTH}"), _DAY_OR_MONTH, _caseless),
     ("time", re.compile(r"\d(?::| ?[apAP]\.?[mM])"), _TIME, _time),
     ("identifier", re.compile(r"\d{3}[-.]\d{4}"), _PHONE, _phone),
     ("number", re.compile(r"\d[MB]\b"), MONEY, read_number),  # else $5M would pass for an identifier

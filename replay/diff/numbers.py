@@ -21,8 +21,9 @@ UNIT = "|".join(_UNITS)
 
 _BELOW_100 = rf"(?:{'|'.join(_SPELLED)})(?:(?<=ty)[- ](?:{'|'.join(_SMALL.split()[1:10])}))?\b"
 _ANY_LARGE = rf" (?:{'|'.join(_LARGE)})\b"
+_OPENINGS = "|".join(sorted({word[:3] for word in (*_SPELLED, "minus", "negative")}))
 NUMBER = re.compile(
-    r"(?=[-−–$€£¥₹.\d]|\b[efmnostz])"  # most places fail here, quickly
+    rf"(?=[-−–$€£¥₹.\d]|\b(?=[efmnostz])(?:{_OPENINGS}))"  # most places fail here, quickly
     r"(?P<minus>(?<![\w)%\0])[-−]|(?<![^\s(])–|\bnegative |(?:^|(?<=\b(?:is|of|to|at) ))minus )?"
     r"(?P<symbol>[$€£¥₹] ?)?(?P<minus2>(?<=[$€£¥₹])[-−–])?"
     r"(?:(?P<digits>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
@@ -35,7 +36,8 @@ MONEY = re.compile(rf"(?=[-−–]?[$€£¥₹]){NUMBER.pattern}", re.IGNORECAS
 
 _LIST_MARK = re.compile(
     r"(?:^[- \t>#*_]{0,12}(?:(?:Step|Option) )?\(?(?P<first>\d{1,3})"
-    r"(?:[.):][*_]{0,2}(?:[ \t]|(?=[^\W\d]))|、)|(?<![^\s:;,。])\(?(?P<inline>\d\d?)\) ?(?=[^\W\d]))",
+    r"(?:[.):][*_]{0,2}(?:[ \t]|(?=[^\W\d]))|、)"
+    r"|(?=[(\d])(?<![^\s:;,。])\(?(?P<inline>\d\d?)\) ?(?=[^\W\d]))",
     re.MULTILINE,
 )
 

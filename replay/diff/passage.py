@@ -10,10 +10,12 @@ from tapeduck.replay.diff.facts import TAKEN, Fact, plain, read_facts
 from tapeduck.replay.diff.words import words
 
 _SENTENCE_END = re.compile(
-    r"(?<!\b[^\W\d]\.)(?<!\b[A-Z][a-z]\.)(?<!\b(?:Mrs|Jan|Feb|Aug|Sep|Oct|Nov|Dec)\.)"
-    r"(?:(?<=[.!?])|(?<=[.!?][\"”)*]))\s+(?![a-z])|(?<=[。！？])|\n+"  # noqa: RUF001
+    r"(?:(?<![\w,])(?=\s)|(?=\n)|(?<=[。！？]))"  # most places fail here, quickly  # noqa: RUF001
+    r"(?:(?<!\b[^\W\d]\.)(?<!\b[A-Z][a-z]\.)(?<!\b(?:Mrs|Jan|Feb|Aug|Sep|Oct|Nov|Dec)\.)"
+    r"(?:(?<=[.!?])|(?<=[.!?][\"”)*]))\s+(?![a-z])|(?<=[。！？])|\n+)"  # noqa: RUF001
 )
 _WORD = re.compile(r"[^\W\d_]+")
+_CAPITALISED = re.compile(r"[^\W\d_a-z](?<![^\W\d_].)[^\W\d_]+")
 _OPENS = re.compile(r"(?:^|[:.!?|] )[^\w\0]*$")
 _AFTER_A_NAME = re.compile(r"\W*$| [A-Z]|['’]s\b| (?:is|was|has|had|and|\w{2,}ed)\b")
 _GRAMMAR = re.compile(
@@ -50,11 +52,11 @@ class Passage:
 
     @cached_property
     def stems(self) -> set[str]:
-        return set(map(stem, _WORD.findall(self.text))) | set(map(stem, words(self.text)))
+        return set(map(stem, {*_WORD.findall(self.text), *words(self.text)}))
 
     @cached_property
     def content(self) -> set[str]:
-        said = (word for word in words(self.text) if len(word) > 2 or not word.isascii())
+        said = (word for word in set(words(self.text)) if len(word) > 2 or not word.isascii())
         return {stem(word) for word in said if not _GRAMMAR.fullmatch(word)}
 
     @cached_property
@@ -92,9 +94,9 @@ def read_sentence(text: str) -> Sentence:
 
 def _names(text: str) -> Iterator[Fact]:
     """Every sentence opens with a capital, so there the next word must speak for a name."""
-    for word in _WORD.finditer(text):
+    for word in _CAPITALISED.finditer(text):
         written, start = word[0], word.start()
-        if not written[0].isupper() or len(written) < 2 or _GRAMMAR.fullmatch(written.lower()):
+        if not written[0].isupper() or _GRAMMAR.fullmatch(written.lower()):
             continue
         opens = _OPENS.search(text, max(0, start - 12), start) and written.istitle()
         if not opens or _AFTER_A_NAME.match(text, word.end()):

@@ -56,8 +56,10 @@ def _embedded_changes(before: str, after: str, rules: Rules) -> tuple[list[Chang
 
 def is_respaced(before: str, after: str) -> bool:
     """Whether only white space differs, and none that tells "now here" from "nowhere", or "1 5" from "15"."""
+    if words(before) != words(after):
+        return False
     old, new = (_IDLE_SPACE.sub("", " ".join(text.split())) for text in (before, after))
-    return old == new and words(before) == words(after)
+    return old == new
 
 
 def _format(name: str, was: bool, now: bool) -> list[Change]:

@@ -11,6 +11,7 @@ from tapeduck.replay.diff.rules import RULES_VERSION
 from tapeduck.replay.history import History
 from tapeduck.replay.options import Arm, Options
 from tapeduck.replay.run.budget import Budget, OverBudget, require_price
+from tapeduck.replay.run.differ import Differ
 from tapeduck.replay.run.following import Follower
 from tapeduck.replay.run.jobs import Job, job_pages
 from tapeduck.replay.run.plan import Plan
@@ -83,9 +84,9 @@ async def execute(
                 run_log.add_call(entry.call_id)
         if options.max_cost is not None:
             budget = Budget(archive.pricing, options.max_cost, spent(archive, run.run_id) if resuming else 0)
-        async with Sender(archive, config, options) as sender:
+        async with Sender(archive, config, options) as sender, Differ() as differ:
             requester = Requester(sender, archive.pricing, responses, budget, run_log.add_side_call)
-            trials = Trials(options, sender.destinations, requester.ask, readers or Readers(options))
+            trials = Trials(options, sender.destinations, requester.ask, readers or Readers(options), differ)
             workers = _Workers(archive, trials, run_log, on_result)
             with _tracked(run_log):
                 arrivals = follower.plans(run_log) if follower else None
@@ -157,8 +158,8 @@ class _Workers:
         self.halt: Halt | None = None
 
     async def work(self, pages: Pages, arms: list[Arm], concurrency: int) -> None:
-        # The sender keeps to `concurrency`. Spare workers have a request ready while others diff.
-        workers = concurrency + concurrency // 4
+        # The sender keeps to `concurrency`. Spare workers have a request ready while others wait for a diff.
+        workers = 2 * concurrency
         queue: asyncio.Queue[Work | None] = asyncio.Queue(max(_QUEUED, 2 * concurrency))
         try:
             async with asyncio.TaskGroup() as group:

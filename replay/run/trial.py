@@ -10,6 +10,7 @@ from tapeduck.replay.draft import BYTES_PER_TOKEN, Draft, Skip, split_instructio
 from tapeduck.replay.edits import edit
 from tapeduck.replay.grading import Grades
 from tapeduck.replay.options import Arm, Options
+from tapeduck.replay.run.differ import Differ, Pair
 from tapeduck.replay.run.jobs import Job, RecordedCall
 from tapeduck.replay.run.plan import arm_key
 from tapeduck.replay.run.readers import Readers
@@ -38,9 +39,14 @@ class _NoSummary(Exception):
 
 class Trials:
     def __init__(
-        self, options: Options, destinations: Destinations, ask: Ask, readers: Readers | None = None
+        self,
+        options: Options,
+        destinations: Destinations,
+        ask: Ask,
+        readers: Readers | None = None,
+        differ: Differ | None = None,
     ) -> None:
-        self._readers = readers
+        self._readers, self._differ = readers, differ
         self._options, self._destinations, self._ask = options, destinations, ask
         self._policy = None if options.window is None else window.Policy.parse(options.window, options.pins)
         self._judge_halt: Halt | None = None
@@ -94,9 +100,12 @@ class Trials:
             return Comparison("error", (status + answer.error,))
         if not draft.protocol.generates:
             return compare_embeddings(recording.reply, answer.reply)
-        is_same_text = recording.reply.final_text == answer.reply.final_text  # then the history is not needed
-        request = draft.options if is_same_text else draft.protocol.read_request(draft.body)
-        comparison = compare(recording.reply, answer.reply, request, self._options.rules)
+        old, new, rules = recording.reply, answer.reply, self._options.rules
+        if old.final_text == new.final_text:  # then the history is not needed
+            comparison = compare(old, new, draft.options, rules)
+        else:
+            pair = Pair(old, new, draft.endpoint, draft.encoded, rules)
+            comparison = await self._differ.compare(pair) if self._differ else pair.compare()
         return await self._readers.reconsider(comparison) if self._readers else comparison
 
     async def _windowed(self, request_for: RequestFor, draft: Draft, policy: window.Policy) -> Draft:
