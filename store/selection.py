@@ -15,7 +15,8 @@ MIN_ENDING = 4
 
 _TEXTS = ("text", "redacted_text")
 _TEXT_SEARCH = """(
-    contains(lower(concat_ws(chr(10), reply_text, reasoning_text, refusal, error)), lower($text))
+    contains(lower(reply_text), lower($text))
+    OR contains(lower(concat_ws(chr(10), reasoning_text, refusal, error)), lower($text))
     OR call_id IN (
         SELECT call_id FROM tool_calls
         WHERE contains(lower(concat_ws(' ', name, arguments, output)), lower($text))
