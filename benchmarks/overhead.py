@@ -110,7 +110,7 @@ def _send_conversations(conversations: list[list[texts.Request]], server: Server
 
 
 def main(only: list[str]) -> None:
-    print("| Work | Floor or baseline | tapeduck | Ratio | Its range |\n|---|---|---|---|---|")
+    print("| Work | Baseline | tapeduck | Ratio | Its range |\n|---|---|---|---|---|")
     with (
         processes.gateway() as gateway,
         processes.floor(gateway) as floor,

@@ -86,7 +86,7 @@ def main() -> None:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         gateway = stack.enter_context(processes.gateway())
-        starts = {"tapeduck": processes.tapeduck(gateway), "the floor": processes.floor(gateway)}
+        starts = {"tapeduck": processes.tapeduck(gateway), "the baseline": processes.floor(gateway)}
         if peers:
             starts |= {"mitmdump, recording": mitmdump(peers, gateway, scratch)}
             starts |= {"LiteLLM, recording nothing": litellm(peers, gateway, scratch)}
