@@ -1,6 +1,5 @@
 """Where the messages come from that a request has and its parent had not."""
 
-from collections import Counter
 from collections.abc import Container
 from typing import Literal
 
@@ -46,9 +45,7 @@ def trace(prompt: Prompt, link: Link, index: Index) -> dict[int, Origin]:
 def _copies(prompt: Prompt, link: Link, new: list[int]) -> list[int]:
     keys, end = prompt.keys, link.change.gaps[-1]
     fresh = set(new)
-    held = Counter(
-        link.change.before if prompt.is_chained else [k for i, k in enumerate(keys) if i not in fresh]
-    )
+    held = set(link.change.before if prompt.is_chained else [k for i, k in enumerate(keys) if i not in fresh])
     copies: list[int] = []
     for at in new:
         key = keys[at]
@@ -59,14 +56,15 @@ def _copies(prompt: Prompt, link: Link, new: list[int]) -> list[int]:
             is_copy = any(keys[i] == key and prompt.messages[i].answers == answers for i in around)
         elif is_open:
             is_copy = at > 0 and keys[at - 1] == key and at - 1 in fresh
-        elif key[0] in ASSISTANT and (
-            _is_canned(keys, link, at) or _answers_anew(keys, link, at, fresh, copies)
+        elif key not in held or (
+            key[0] in ASSISTANT
+            and (_is_canned(keys, link, at) or _answers_anew(keys, link, at, fresh, copies))
         ):
             is_copy = False
         else:
             # A user may say it again in a turn that was not recorded, but then its reply is new too.
-            has_new_reply = at + 1 in fresh and keys[at + 1][0] in ASSISTANT and not held[keys[at + 1]]
-            is_copy = bool(held[key]) and not has_new_reply
+            has_new_reply = at + 1 in fresh and keys[at + 1][0] in ASSISTANT and keys[at + 1] not in held
+            is_copy = not has_new_reply
         copies += [at] if is_copy else []
     return copies
 
@@ -88,8 +86,9 @@ def _answers_anew(keys: Keys, link: Link, at: int, fresh: Container[int], copies
 
 def _look_up(prompt: Prompt, link: Link, index: Index, at: int) -> Origin | None:
     key = prompt.keys[at]
-    nodes = map(index.node, index.filed_under(message_index_key(key), _SOURCES))
-    sources = [node for node in nodes if _has_said(node, key)]
+    if not (filed := index.filed_under(message_index_key(key), _SOURCES)):
+        return None
+    sources = [node for node in map(index.node, filed) if _has_said(node, key)]
     for node in sources:
         if link.conversation is not None and node.branch.conversation == link.conversation:
             is_repeat = key[0] == USER and key in prompt.keys[:at] and _is_telling(prompt, at)
@@ -135,9 +134,9 @@ def _may_be_own(prompt: Prompt, change: Change, gap: Gap, at: int) -> bool:
 
 def _fills_a_hole(keys: Keys, at: int, fresh: Container[int]) -> bool:
     """Whether a question stands between two old replies, where one has to be."""
-    around = keys[at - 1 : at + 2 : 2] if at else ()
-    is_between = len(around) == 2 and all(key[0] in ASSISTANT for key in around)
-    return keys[at][0] == USER and is_between and at + 1 not in fresh
+    if at + 1 in fresh or not 0 < at < len(keys) - 1:
+        return False
+    return keys[at][0] == USER and keys[at - 1][0] in ASSISTANT and keys[at + 1][0] in ASSISTANT
 
 
 def _has_said(node: Node, key: str) -> bool:
