@@ -1,7 +1,6 @@
 """An erased call stays erased: what is written about it late is dropped, and a replay is told to skip it."""
 
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
 
 from tapeduck.store.db import database
 from tapeduck.store.folder import Folder, replacing
@@ -49,9 +48,7 @@ class Erasures:
         self._call_ids: set[str] = set()
 
     def __contains__(self, call_id: object) -> bool:
-        with suppress(FileNotFoundError):  # a copied archive has no such folder
-            for file in self._folder.run.iterdir():
-                if file.name.endswith(".erased") and file not in self._seen:
-                    self._call_ids.update(file.read_text().split("\n"))
-                    self._seen.add(file)
+        for file in set(self._folder.run.glob("*.erased")) - self._seen:
+            self._call_ids.update(file.read_text().split("\n"))
+            self._seen.add(file)
         return call_id in self._call_ids
