@@ -16,6 +16,7 @@ _SENTENCE_END = re.compile(
 )
 _WORD = re.compile(r"[^\W\d_]+")
 _CAPITALISED = re.compile(r"[^\W\d_a-z](?<![^\W\d_].)[^\W\d_]+")
+"""A whole word of two letters or more that does not open with a to z."""
 _OPENS = re.compile(r"(?:^|[:.!?|] )[^\w\0]*$")
 _AFTER_A_NAME = re.compile(r"\W*$| [A-Z]|['’]s\b| (?:is|was|has|had|and|\w{2,}ed)\b")
 _GRAMMAR = re.compile(

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from tapeduck.replay.diff.rules import Rules
 from tapeduck.replay.diff.verdict import Comparison, compare
-from tapeduck.wire.jsontext import loads
+from tapeduck.wire.jsontext import Json
 from tapeduck.wire.protocol import Endpoint
 from tapeduck.wire.registry import named
 from tapeduck.wire.reply import Reply
@@ -23,12 +23,11 @@ class Pair(NamedTuple):
     old: Reply
     new: Reply
     endpoint: Endpoint
-    request: bytes
+    request: Json
     rules: Rules
 
     def compare(self) -> Comparison:
-        request = named(self.endpoint).read_request(loads(self.request))
-        return compare(self.old, self.new, request, self.rules)
+        return compare(self.old, self.new, named(self.endpoint).read_request(self.request), self.rules)
 
 
 class Differ:
@@ -59,7 +58,7 @@ class Differ:
             return None
         try:
             self._to_child.write(pickle.dumps(pair))
-        except RecursionError:  # a reply may be nested deeper than pickle goes
+        except RecursionError:  # JSON may be nested deeper than pickle goes
             return None
         self._waiting.append(answer := asyncio.Queue[Comparison | None]())
         return await answer.get()

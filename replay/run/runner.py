@@ -160,7 +160,7 @@ class _Workers:
     async def work(self, pages: Pages, arms: list[Arm], concurrency: int) -> None:
         # The sender keeps to `concurrency`. Spare workers have a request ready while others wait for a diff.
         workers = 2 * concurrency
-        queue: asyncio.Queue[Work | None] = asyncio.Queue(max(_QUEUED, 2 * concurrency))
+        queue: asyncio.Queue[Work | None] = asyncio.Queue(max(_QUEUED, workers))
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in range(workers):

@@ -104,7 +104,7 @@ class Trials:
         if old.final_text == new.final_text:  # then the history is not needed
             comparison = compare(old, new, draft.options, rules)
         else:
-            pair = Pair(old, new, draft.endpoint, draft.encoded, rules)
+            pair = Pair(old, new, draft.endpoint, draft.body, rules)
             comparison = await self._differ.compare(pair) if self._differ else pair.compare()
         return await self._readers.reconsider(comparison) if self._readers else comparison
 

@@ -4,7 +4,6 @@ import pytest
 
 from tapeduck.replay.diff.rules import Rules
 from tapeduck.replay.run.differ import DIFFS_BEFORE_A_CHILD, Differ, Pair
-from tapeduck.wire.jsontext import dumps
 from tapeduck.wire.registry import named
 from tests.support import traffic
 
@@ -15,7 +14,7 @@ def refund(number, rules=None):
         for order in (f"A{number}X", f"B{number}Y")
     )
     request = {"messages": [traffic.user(f"Refund order A{number}X, s'il vous plaît.")]}
-    return Pair(old, new, "chat", dumps(request), rules or Rules())
+    return Pair(old, new, "chat", request, rules or Rules())
 
 
 @pytest.fixture
