@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tapeduck.replay.diff.changes import Change
+from tapeduck.replay.diff.opening import shared_opening
 from tapeduck.replay.diff.passage import Passage
 from tapeduck.replay.diff.verdict import Comparison, Prose
 from tapeduck.replay.diff.words import similarity, words
@@ -36,7 +37,11 @@ class _Claims(NamedTuple):
     """The same of each first sentence, where an answer stands with nothing to dilute it."""
 
 
-_ODDS_TO_OVERRULE = 5
+_LIKELY = 0.5
+_MOST_ODDS = 10
+"""A contradiction weighs this much more if the openings share nothing, and this much less if all."""
+_STANCES = ("negation", "word")
+"""Changes that leave most words in place, so that shared words prove nothing."""
 _EDIT_FOLLOWS = 0.8
 _EDIT_SIMILARITY, _EDIT_LENGTH, _EDIT_WORDS = 0.7, 0.8, 15
 _QUESTION_BYTES, _WINDOW_BYTES = 200, 600
@@ -57,7 +62,7 @@ class MeaningReader:
                 if _is_edit(comparison.prose, comparison.changes):
                     objection = _objection_to_edit(own, read)
                 else:
-                    objection = _objection(own, read, is_suspect=comparison.impact == "answer")
+                    objection = _objection(own, read, comparison.prose, comparison.changes)
                 changes = _revised(comparison.changes, objection)
                 comparison = Comparison.of(changes, comparison.similarity, strict=strict)
             found.append(comparison)
@@ -80,11 +85,21 @@ def _is_settled(change: Change) -> bool:
     )
 
 
-def _objection(claims: _Claims, read: Mapping[Claim, Reading], *, is_suspect: bool) -> str | None:
-    """A reply may say more or less than the other, so it is enough that one of them follows."""
-    follows = max(fmean([read[c].follows for c in way] or [1.0]) for way in (claims.kept, claims.supported))
+def _objection(
+    claims: _Claims, read: Mapping[Claim, Reading], prose: Prose, changes: Sequence[Change]
+) -> str | None:
+    """A reply may say more or less than the other, so it is enough that one of them follows.
+
+    Where each adds a side detail, the model finds neither reading likely. How they open then tips the scale.
+    """
+    suspected = [change for change in changes if change.impact == "answer"]
+    # A reply that leaves the answer out follows from the recorded one too, so there that proves nothing.
+    is_answer_lost = any(not change.new for change in suspected)
+    ways = [claims.kept] if is_answer_lost else [claims.kept, claims.supported]
+    follows = max(fmean([read[claim].follows for claim in way] or [1.0]) for way in ways)
     contradicts = max(read[claim].contradicts for claim in chain(*claims))
-    is_at_odds = contradicts * (_ODDS_TO_OVERRULE if is_suspect else 1) > follows
+    opens_alike = 0.0 if any(change.kind in _STANCES for change in suspected) else shared_opening(*prose)
+    is_at_odds = contradicts > _LIKELY or contradicts * _MOST_ODDS ** (1 - 2 * opens_alike) > follows
     return "the replies disagree" if is_at_odds else None
 
 

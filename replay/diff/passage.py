@@ -27,6 +27,8 @@ _GRAMMAR = re.compile(
 )
 """English words that neither name nor say anything. In other languages, only being short marks them."""
 _MOST_SENTENCES = 400
+ROOT_LETTERS = 5
+"""A word's first letters stand for its other forms."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,10 @@ class Passage:
         return set(map(stem, {*_WORD.findall(self.text), *words(self.text)}))
 
     @cached_property
+    def roots(self) -> set[str]:
+        return {word[:ROOT_LETTERS] for word in self.stems}
+
+    @cached_property
     def content(self) -> set[str]:
         said = (word for word in set(words(self.text)) if len(word) > 2 or not word.isascii())
         return {stem(word) for word in said if not _GRAMMAR.fullmatch(word)}
@@ -83,6 +89,10 @@ def stem(word: str) -> str:
     """Without case, accents and a plural or possessive s."""
     bare = "".join(c for c in unicodedata.normalize("NFKD", word.casefold()) if not "\u0300" <= c <= "\u036f")
     return bare.removesuffix("s") if len(bare) > 3 else bare
+
+
+def root(word: str) -> str:
+    return stem(word)[:ROOT_LETTERS]
 
 
 @lru_cache(maxsize=1024)

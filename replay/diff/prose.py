@@ -14,7 +14,7 @@ from rapidfuzz.distance import Indel
 from tapeduck.replay.diff.changes import Change, Impact
 from tapeduck.replay.diff.context import Context
 from tapeduck.replay.diff.facts import Fact
-from tapeduck.replay.diff.passage import Passage, Sentence, read_sentence, stem
+from tapeduck.replay.diff.passage import ROOT_LETTERS, Passage, Sentence, read_sentence, stem
 from tapeduck.replay.diff.stance import negation_changes, without_disclaimer
 from tapeduck.replay.diff.swaps import swap_changes
 from tapeduck.replay.diff.words import quoted, similarity, words
@@ -182,12 +182,12 @@ def _is_unrelated(old: Passage, new: Passage, context: Context) -> bool:
 
 
 def _news(passage: Passage, context: Context) -> set[str]:
-    """A word's first letters stand for its other forms, and a fact's value for its other spellings."""
+    """A fact's value stands for its other spellings."""
     spelled = {stem(word) for term in passage.terms if term.kind != "name" for word in words(term.written)}
     values = {
         term.value for term in passage.terms if term.kind != "name" and not context.question.states(term)
     }
-    return {word[:5] for word in passage.content - spelled - context.question.stems} | values
+    return {word[:ROOT_LETTERS] for word in passage.content - spelled - context.question.stems} | values
 
 
 def _phrases(terms: list[Fact]) -> list[tuple[Fact, str]]:

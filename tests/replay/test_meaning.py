@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from tapeduck.replay.diff.meaning import MeaningReader, Reading
+from tapeduck.replay.diff.opening import shared_opening
 from tapeduck.replay.diff.verdict import compare
 from tapeduck.replay.entailment import load_entailment
 from tapeduck.replay.settings import ReplaySettings
@@ -45,13 +46,61 @@ def test_the_model_may_clear_or_fault_prose_and_says_that_it_did():
     assert "model-labelled" in faulted.reasons[0]
 
 
-def test_replies_that_each_add_something_agree_unless_the_rules_objected():
+def test_replies_that_each_add_something_agree_unless_they_open_with_other_answers():
     unsure = lambda claims: [Reading(0.03, 0.01)] * len(claims)  # noqa: E731
     fuller = compared(
         "It was sung by Jewel Akens, and sold well.", "It was sung by Jewel Akens on the radio."
     )
-    other = compared("It was filmed in Kentucky.", "It was filmed in Los Angeles.")
+    other = compared("It was filmed in Kentucky.", "It was filmed in Los Angeles.", "Where was it filmed?")
     assert [reconsidered(one, unsure).verdict for one in (fuller, other)] == ["reworded", "changed"]
+
+
+def test_side_details_that_the_rules_paired_are_cleared_behind_a_shared_answer():
+    found = compared(
+        "Tim Allen played Santa in the Disney film.",
+        "Tim Allen played Santa in the Buena Vista film.",
+        "Who played Santa in the film?",
+    )
+    assert found.verdict == "changed"
+    assert reconsidered(found, lambda claims: [Reading(0.02, 0.02)] * len(claims)).verdict == "reworded"
+
+
+@pytest.mark.parametrize(
+    ("new", "reading"),
+    [
+        ("Leipzig depot staff have lost the parcel.", Reading(0.4, 0.6)),
+        ("Leipzig depot staff have not sent the parcel.", Reading(0.02, 0.02)),
+    ],
+    ids=["a likely contradiction", "a negation"],
+)
+def test_a_shared_opening_does_not_excuse(new, reading):
+    found = compared("Leipzig depot staff have sent the parcel.", new, "Where is the parcel?")
+    assert reconsidered(found, lambda claims: [reading] * len(claims)).verdict == "changed"
+
+
+def test_a_reply_that_leaves_the_answer_out_is_not_cleared_for_following_from_the_recorded_one():
+    def entailment(claims):
+        return [Reading(0.99 if "Okafor" in premise else 0.01, 0.005) for premise, _ in claims]
+
+    full, vague = "Your appointment is with Dr. Okafor.", "You have an appointment."
+    lost = compared(full, vague, "Who is my appointment with?")
+    assert reconsidered(lost, entailment).verdict == "changed"
+
+
+@pytest.mark.parametrize(
+    ("question", "old", "new", "least", "most"),
+    [
+        ("Who sang it?", "Jewel Akens.", "Jewel Akens, in 1965, for Era Records.", 1, 1),
+        ("Who directed Alien?", "Alien's director is Scott.", "Alien's director is Cameron.", 0, 0),
+        ("Who won?", "It was Ada, in Paris in 1990.", "It was Ada, at Wembley in 1991.", 0.5, 0.7),
+        ("Who won?", "It was Ada, in Paris in 1990.", "It was Eve, in Paris in 1990.", 0.3, 0.5),
+        ("Is it red or blue?", "It is red.", "It is blue.", 0, 0),
+        ("在哪里拍的", "在北京拍的", "在上海拍的", 0, 0),
+        ("在哪里拍的", "在北京拍的", "在北京郊区拍的", 1, 1),
+    ],
+)
+def test_an_opening_is_what_comes_first_beyond_the_question(question, old, new, least, most):
+    assert least <= shared_opening(question, old, new) <= most
 
 
 def test_the_end_of_a_long_reply_is_read_too():
@@ -91,6 +140,7 @@ def test_the_real_model():
     cases = {
         ("", "The new policy will help small firms.", "The new policy will hurt small firms."): "changed",
         ("Wie ist die Lage?", "Der Laden ist heute geöffnet.", "Der Laden ist heute geschlossen."): "changed",
+        ("Who will see me?", "Your appointment is with Dr. Okafor.", "You have an appointment."): "changed",
         ("Where is Ohio?", "Ohio is in the United States.", "Ohio is in the USA."): "reworded",
         ("Who treats teeth?", "A dentist.", "That is the job of a dental doctor."): "reworded",
     }
