@@ -37,6 +37,7 @@ class _Claims(NamedTuple):
     """The same of each first sentence, where an answer stands with nothing to dilute it."""
 
 
+_SAYS_LESS = "the new reply does not say all that the recorded one did"
 _LIKELY = 0.5
 _MOST_ODDS = 10
 """A contradiction weighs this much more if the openings share nothing, and this much less if all."""
@@ -93,20 +94,22 @@ def _objection(
     Where each adds a side detail, the model finds neither reading likely. How they open then tips the scale.
     """
     suspected = [change for change in changes if change.impact == "answer"]
-    # A reply that leaves the answer out follows from the recorded one too, so there that proves nothing.
-    is_answer_lost = any(not change.new for change in suspected)
-    ways = [claims.kept] if is_answer_lost else [claims.kept, claims.supported]
-    follows = max(fmean([read[claim].follows for claim in way] or [1.0]) for way in ways)
+    kept, supported = (
+        fmean([read[claim].follows for claim in way] or [1.0]) for way in (claims.kept, claims.supported)
+    )
+    # A reply that leaves the answer out follows from the recorded one too, and may well open like it.
+    if kept < _LIKELY and any(not change.new for change in suspected):
+        return _SAYS_LESS
     contradicts = max(read[claim].contradicts for claim in chain(*claims))
     opens_alike = 0.0 if any(change.kind in _STANCES for change in suspected) else shared_opening(*prose)
-    is_at_odds = contradicts > _LIKELY or contradicts * _MOST_ODDS ** (1 - 2 * opens_alike) > follows
-    return "the replies disagree" if is_at_odds else None
+    weighed = contradicts * _MOST_ODDS ** (1 - 2 * opens_alike)
+    return "the replies disagree" if contradicts > _LIKELY or weighed > max(kept, supported) else None
 
 
 def _objection_to_edit(claims: _Claims, read: Mapping[Claim, Reading]) -> str | None:
     """In a mere edit of a reply, nothing comes or goes by chance."""
     if any(read[claim].follows < _EDIT_FOLLOWS for claim in claims.kept):
-        return "the new reply does not say all that the recorded one did"
+        return _SAYS_LESS
     if any(read[claim].follows < _EDIT_FOLLOWS for claim in claims.supported):
         return "the new reply says what the recorded one did not"
     return None

@@ -78,12 +78,13 @@ def test_a_shared_opening_does_not_excuse(new, reading):
     assert reconsidered(found, lambda claims: [reading] * len(claims)).verdict == "changed"
 
 
-def test_a_reply_that_leaves_the_answer_out_is_not_cleared_for_following_from_the_recorded_one():
+@pytest.mark.parametrize("question", ["Who is my appointment with?", "Who will see me?"])
+def test_a_reply_that_leaves_the_answer_out_is_not_cleared_for_following_from_the_recorded_one(question):
     def entailment(claims):
-        return [Reading(0.99 if "Okafor" in premise else 0.01, 0.005) for premise, _ in claims]
+        return [Reading(0.99 if "Okafor" in premise else 0.01, 0.0001) for premise, _ in claims]
 
     full, vague = "Your appointment is with Dr. Okafor.", "You have an appointment."
-    lost = compared(full, vague, "Who is my appointment with?")
+    lost = compared(full, vague, question)
     assert reconsidered(lost, entailment).verdict == "changed"
 
 
