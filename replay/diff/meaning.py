@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from msgspec.structs import replace
+from rapidfuzz.distance import Postfix, Prefix
 
 from tapeduck.replay.diff.changes import Change
 from tapeduck.replay.diff.opening import shared_opening
@@ -45,6 +46,7 @@ _STANCES = ("negation", "word")
 """Changes that leave most words in place, so that shared words prove nothing."""
 _EDIT_FOLLOWS = 0.8
 _EDIT_SIMILARITY, _EDIT_LENGTH, _EDIT_WORDS = 0.7, 0.8, 15
+_PHRASE_WORDS = 3
 _QUESTION_BYTES, _WINDOW_BYTES = 200, 600
 """Two windows, each after the question, fit the 512 tokens that these models read, in any script."""
 
@@ -98,7 +100,7 @@ def _objection(
         fmean([read[claim].follows for claim in way] or [1.0]) for way in (claims.kept, claims.supported)
     )
     # A reply that leaves the answer out follows from the recorded one too, and may well open like it.
-    if kept < _LIKELY and any(not change.new for change in suspected):
+    if kept < _LIKELY and (any(not change.new for change in suspected) or _swaps_a_phrase(prose)):
         return _SAYS_LESS
     contradicts = max(read[claim].contradicts for claim in chain(*claims))
     opens_alike = 0.0 if any(change.kind in _STANCES for change in suspected) else shared_opening(*prose)
@@ -124,6 +126,14 @@ def _is_edit(prose: Prose, changes: Sequence[Change]) -> bool:
         and similarity(" ".join(old), " ".join(new)) >= _EDIT_SIMILARITY
         and not any(change.impact == "detail" for change in changes)
     )
+
+
+def _swaps_a_phrase(prose: Prose) -> bool:
+    """Whether the two are alike word for word, but for one phrase that is put for another."""
+    old, new = words(prose.old), words(prose.new)
+    before = Prefix.similarity(old, new)
+    around = before + Postfix.similarity(old[before:], new[before:])
+    return all(0 < len(text) - around <= min(_PHRASE_WORDS, around) for text in (old, new))
 
 
 def _revised(changes: Sequence[Change], objection: str | None) -> list[Change]:

@@ -48,9 +48,7 @@ def test_the_model_may_clear_or_fault_prose_and_says_that_it_did():
 
 def test_replies_that_each_add_something_agree_unless_they_open_with_other_answers():
     unsure = lambda claims: [Reading(0.03, 0.01)] * len(claims)  # noqa: E731
-    fuller = compared(
-        "It was sung by Jewel Akens, and sold well.", "It was sung by Jewel Akens on the radio."
-    )
+    fuller = compared("It was sung by Jewel Akens, and sold well.", "Jewel Akens sang it on the radio.")
     other = compared("It was filmed in Kentucky.", "It was filmed in Los Angeles.", "Where was it filmed?")
     assert [reconsidered(one, unsure).verdict for one in (fuller, other)] == ["reworded", "changed"]
 
@@ -58,11 +56,26 @@ def test_replies_that_each_add_something_agree_unless_they_open_with_other_answe
 def test_side_details_that_the_rules_paired_are_cleared_behind_a_shared_answer():
     found = compared(
         "Tim Allen played Santa in the Disney film.",
-        "Tim Allen played Santa in the Buena Vista film.",
+        "Tim Allen played Santa in the Buena Vista movie of that name.",
         "Who played Santa in the film?",
     )
     assert found.verdict == "changed"
     assert reconsidered(found, lambda claims: [Reading(0.02, 0.02)] * len(claims)).verdict == "reworded"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("The jacket is green.", "The jacket is available."),
+        ("Ihr Paket ist in Leipzig.", "Ihr Paket ist unterwegs."),
+        ("Tim Allen played Santa in the Disney film.", "Tim Allen played Santa in the Buena Vista film."),
+        ("It was sung by Jewel Akens, and sold well.", "It was sung by Jewel Akens on the radio."),
+    ],
+)
+@pytest.mark.parametrize(("follows", "verdict"), [(0.02, "changed"), (0.98, "reworded")])
+def test_a_phrase_put_for_another_must_keep_its_meaning(old, new, follows, verdict):
+    entailment = lambda claims: [Reading(follows, 0.001)] * len(claims)  # noqa: E731
+    assert reconsidered(compared(old, new), entailment).verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -142,6 +155,9 @@ def test_the_real_model():
         ("", "The new policy will help small firms.", "The new policy will hurt small firms."): "changed",
         ("Wie ist die Lage?", "Der Laden ist heute geöffnet.", "Der Laden ist heute geschlossen."): "changed",
         ("Who will see me?", "Your appointment is with Dr. Okafor.", "You have an appointment."): "changed",
+        ("Wo ist mein Paket?", "Ihr Paket ist in Leipzig.", "Ihr Paket ist unterwegs."): "changed",
+        ("What colour is it?", "The jacket is green.", "The jacket is available."): "changed",
+        ("Status?", "Your order has been shipped.", "Your order has been dispatched."): "reworded",
         ("Where is Ohio?", "Ohio is in the United States.", "Ohio is in the USA."): "reworded",
         ("Who treats teeth?", "A dentist.", "That is the job of a dental doctor."): "reworded",
     }
