@@ -39,6 +39,7 @@ class _Claims(NamedTuple):
 
 
 _SAYS_LESS = "the new reply does not say all that the recorded one did"
+_DISAGREE = "the replies disagree"
 _LIKELY = 0.5
 _MOST_ODDS = 10
 """A contradiction weighs this much more if the openings share nothing, and this much less if all."""
@@ -103,9 +104,11 @@ def _objection(
     if kept < _LIKELY and (any(not change.new for change in suspected) or _swaps_a_phrase(prose)):
         return _SAYS_LESS
     contradicts = max(read[claim].contradicts for claim in chain(*claims))
+    if contradicts > _LIKELY:
+        return _DISAGREE
     opens_alike = 0.0 if any(change.kind in _STANCES for change in suspected) else shared_opening(*prose)
     weighed = contradicts * _MOST_ODDS ** (1 - 2 * opens_alike)
-    return "the replies disagree" if contradicts > _LIKELY or weighed > max(kept, supported) else None
+    return _DISAGREE if weighed > max(kept, supported) else None
 
 
 def _objection_to_edit(claims: _Claims, read: Mapping[Claim, Reading]) -> str | None:

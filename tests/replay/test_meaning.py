@@ -51,6 +51,8 @@ def test_replies_that_each_add_something_agree_unless_they_open_with_other_answe
     fuller = compared("It was sung by Jewel Akens, and sold well.", "Jewel Akens sang it on the radio.")
     other = compared("It was filmed in Kentucky.", "It was filmed in Los Angeles.", "Where was it filmed?")
     assert [reconsidered(one, unsure).verdict for one in (fuller, other)] == ["reworded", "changed"]
+    unasked = compared("It was filmed in Kentucky.", "It was filmed in Los Angeles.")
+    assert reconsidered(unasked, unsure).verdict == "changed"
 
 
 def test_side_details_that_the_rules_paired_are_cleared_behind_a_shared_answer():
