@@ -1,41 +1,35 @@
 """Checking an archive again with today's settings, and mending its links."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from datetime import datetime
 from itertools import chain
 
+from msgspec import structs
+
 from tapeduck.diagnose.checks.sql import run_sql_checks
 from tapeduck.diagnose.findings import Finding, finding_row
 from tapeduck.diagnose.link.regrouping import Move
-from tapeduck.diagnose.live import LINKABLE, REBUILT_CALLS, delete_index, open_index
+from tapeduck.diagnose.live import REBUILT_CALLS, open_index
 from tapeduck.diagnose.offline import by_ending, findings_by_call, review_calls
 from tapeduck.diagnose.settings import CheckSettings
-from tapeduck.diagnose.tracker import Review, Tracker, is_linked, without_links
+from tapeduck.diagnose.tracker import LINKABLE, Review, Tracker, is_linked, without_links
 from tapeduck.store.archive import Archive
 from tapeduck.store.ingest import coordination
-from tapeduck.store.journal.writer import Journal
-from tapeduck.store.records import Call
+from tapeduck.store.records import Call, Row
 from tapeduck.store.selection import Selection
 
 Found = dict[str, list[Finding]]
 
-_UNPLACED = "coalesce(purpose, parent_call_id, caller_call_id) IS NULL"
-_NEEDS_TEXT = (
-    "state_changed",
-    "system_prompt_dropped",
-    "window_pressure",
-    "tool_result_broken",
-    "template_unfilled",
-    "reasoning_dropped",
-    "cache_break",
-    "stale_history",
-)
-"""The archiver sees these in a call before the `metadata` tier strips it, and nothing can afterwards."""
-_NEEDS_RESPONSES = ("reasoning_dropped",)
+_UNLINKED = f"""SELECT min(started_at) FROM calls
+    WHERE {LINKABLE} AND turn IS NULL AND coalesce(purpose, parent_call_id, caller_call_id) IS NULL"""
+_NEEDS_RESPONSES = {"reasoning_dropped"}
 """Reasoning with no text shows only in a response's body, which `check` does not load."""
+_NEEDS_FIELDS = {"state_changed", "system_prompt_dropped", "window_pressure", "cache_break", "stale_history"}
+_NEEDS_TEXT = {"tool_result_broken", "template_unfilled", *_NEEDS_FIELDS, *_NEEDS_RESPONSES}
+"""The archiver sees these in a call before the `metadata` tier strips it, and nothing can afterwards."""
 
 # The selected calls' conversations, and the first few calls elsewhere that said one of their messages.
 _OWN = """
@@ -70,19 +64,20 @@ def check_archive(
 ) -> list[Finding]:
     """The findings in the selected calls, oldest first. The `findings` view is updated to match."""
     archive.catch_up()
-    unlinked = f"SELECT min(started_at) FROM calls WHERE {LINKABLE} AND turn IS NULL AND {_UNPLACED}"
-    if archive.folder.writable and (since := archive.query(unlinked).rows[0][0]):
+    if archive.folder.writable and (since := archive.query(_UNLINKED).rows[0][0]):
         relink(archive, settings, since)
     selection = archive.resolve(selection or Selection())
-    stored, custom = stored_findings(archive, selection), list(run_sql_checks(archive, settings, selection))
-    found = findings_by_call(_with_unseen(_review(archive, settings, selection), stored, settings))
+    stored, custom = _stored(archive, selection), list(run_sql_checks(archive, settings, selection))
+    reviews = review_calls(_with_context(archive, selection), settings, archive.pricing)
+    found = findings_by_call(_with_unseen(review, stored, settings) for review in reviews)
     for finding in custom:
         found.setdefault(finding.call_id, []).append(finding)
-    chosen = _selected(archive, selection, list(found.keys() | stored.keys()))
-    stored, found = ({key: side[key] for key in chosen if key in side} for side in (stored, found))
-    if archive.folder.writable and (changed := _changes(stored, found)):
-        with archive.journal("check") as journal:
-            _write_findings(journal, changed)
+    sql, values = selection.query("call_id, started_at")
+    chosen = f"SELECT call_id FROM ({sql}) WHERE call_id IN (SELECT unnest($ids::VARCHAR[]))"
+    in_order = archive.query(f"{chosen} ORDER BY started_at, call_id", values | {"ids": list(found)}).rows
+    found = {call_id: found[call_id] for (call_id,) in in_order}
+    if archive.folder.writable and (changes := _changes(stored, found)):
+        _write(archive, changes)
         archive.catch_up()
     return list(chain.from_iterable(found.values()))
 
@@ -91,25 +86,40 @@ def relink(
     archive: Archive, settings: CheckSettings, since: datetime | None, *, only_unlinked: bool = False
 ) -> int:
     """Links and checks again, in order, the calls from `since` on. Returns how many links changed."""
+    earlier = Selection(until=since, where=LINKABLE, limit=REBUILT_CALLS)
+    later, before, after = Selection(since=since, where=LINKABLE), dict[str, Move](), dict[str, Move]()
+
+    def review_again(call: Call) -> Review:
+        if (only_unlinked or call.is_erased) and is_linked(call):
+            tracker.review(call)
+            return Review(call, [f for f in stored.get(call.call_id, []) if f.kind not in settings.sql])
+        review = tracker.review(without_links(call))
+        if Move.to(review.call) != Move.to(call):
+            before[call.call_id], after[call.call_id] = Move.to(call), Move.to(review.call)
+        after.update({move.call_id: move for move in review.moved})
+        return review
+
     with coordination.take_over(archive.folder, archive.settings, archive.linking) as archiver:
         archiver.seal_all()
         archiver.close()
-        delete_index(archive.folder)
-        with closing(open_index(archive.folder)) as index, archive.journal("check") as journal:
-            tracker = Tracker(index, settings, archive.pricing)
-            if since is not None:
-                earlier = Selection(until=since, where=LINKABLE, limit=REBUILT_CALLS)
-                for call in by_ending(archive.calls(earlier, bodies=False)):
-                    tracker.review(call)
-            later = Selection(since=since, where=LINKABLE)
-            count = _relink(archive, settings, tracker, journal, later, only_unlinked)
+        with closing(open_index(archive.folder, afresh=True)) as index:
+            tracker, stored = Tracker(index, settings, archive.pricing), _stored(archive, later)
+            for call in by_ending(archive.calls(earlier, bodies=False)) if since else ():
+                tracker.review(call)
+            reviews = map(review_again, by_ending(archive.calls(later, bodies=False)))
+            found = findings_by_call(_with_unseen(review, stored, settings) for review in reviews)
+            for finding in chain.from_iterable(stored.values()):
+                if finding.kind in settings.sql:
+                    found.setdefault(finding.call_id, []).append(finding)
+            moves = [move.as_row() for call_id, move in after.items() if move != before.get(call_id)]
+            _write(archive, _changes(stored, found) + moves)
             index.commit(None)
         archiver.seal_all()
         archiver.move(30, keep_tail=False)
-    return count
+    return len(moves)
 
 
-def stored_findings(archive: Archive, selection: Selection) -> Found:
+def _stored(archive: Archive, selection: Selection) -> Found:
     """What the `findings` view holds for the selected calls, by call."""
     sql, values = archive.resolve(selection).query()
     found: Found = defaultdict(list)
@@ -118,87 +128,32 @@ def stored_findings(archive: Archive, selection: Selection) -> Found:
     return dict(found)
 
 
-def _relink(
-    archive: Archive,
-    settings: CheckSettings,
-    tracker: Tracker,
-    journal: Journal,
-    later: Selection,
-    only_unlinked: bool,
-) -> int:
-    moves: dict[str, tuple[Move | None, Move]] = {}
-
-    def reviews() -> Iterator[Review]:
-        for call in by_ending(archive.calls(later, bodies=False)):
-            if (only_unlinked or call.is_erased) and is_linked(call):
-                tracker.review(call)
-                yield Review(call, [f for f in stored.get(call.call_id, []) if f.kind not in settings.sql])
-                continue
-            review = tracker.review(without_links(call))
-            if Move.to(review.call) != Move.to(call):
-                moves[call.call_id] = Move.to(call), Move.to(review.call)
-            moves.update({move.call_id: (moves.get(move.call_id, (None,))[0], move) for move in review.moved})
-            yield review
-
-    stored = stored_findings(archive, later)
-    found = findings_by_call(_with_unseen(reviews(), stored, settings))
-    for finding in chain.from_iterable(stored.values()):
-        if finding.kind in settings.sql:
-            found.setdefault(finding.call_id, []).append(finding)
-    _write_findings(journal, _changes(stored, found))
-    changed = [new.as_row() for old, new in moves.values() if old != new]
-    for row in changed:
-        journal.add_row(row.table, row.values)
-    return len(changed)
-
-
-def _review(archive: Archive, settings: CheckSettings, selection: Selection) -> Iterator[Review]:
-    calls: Iterable[Call]
+def _with_context(archive: Archive, selection: Selection) -> Iterator[Call]:
     if selection == Selection():
-        calls = archive.calls(Selection(where=LINKABLE), bodies=False)
-    else:
-        sql, values = selection.query("call_id, conversation_id")
-        heard = archive.query(_HEARD.replace("{selected}", sql), values).rows
-        spellings = [spelling for (digest,) in heard for spelling in archive.keys.spellings(digest)]
-        context = archive.query(_CONTEXT.replace("{selected}", sql), values | {"heard": spellings})
-        calls = archive.paged([call_id for (call_id,) in context.rows], bodies=False)
-    return review_calls(calls, settings, archive.pricing)
+        return archive.calls(Selection(where=LINKABLE), bodies=False)
+    sql, values = selection.query("call_id, conversation_id")
+    heard = archive.query(_HEARD.replace("{selected}", sql), values).rows
+    spellings = [spelling for (digest,) in heard for spelling in archive.keys.spellings(digest)]
+    context = archive.query(_CONTEXT.replace("{selected}", sql), values | {"heard": spellings})
+    return archive.paged([call_id for (call_id,) in context.rows], bodies=False)
 
 
-def _with_unseen(reviews: Iterable[Review], stored: Found, settings: CheckSettings) -> Iterator[Review]:
+def _with_unseen(review: Review, stored: Found, settings: CheckSettings) -> Review:
     """A check cannot withdraw a finding whose evidence was not kept."""
-    for review in reviews:
-        unseen = _NEEDS_TEXT if review.call.tier == "metadata" else _NEEDS_RESPONSES
-        if old := stored.get(review.call.call_id):
-            kept = [
-                replace(finding, severity=settings.severity.get(finding.kind, finding.severity))
-                for finding in old
-                if (review.is_unchecked or finding.kind in unseen)
-                and finding.kind not in (*settings.mute, *settings.sql)
-            ]
-            fresh = [finding for finding in review.findings if all(finding.kind != k.kind for k in kept)]
-            review = Review(review.call, fresh + kept, review.moved, review.revised)
-        yield review
+    unseen = _NEEDS_TEXT if review.call.tier == "metadata" else _NEEDS_RESPONSES
+    old = [f for f in stored.get(review.call.call_id, ()) if f.kind not in (*settings.mute, *settings.sql)]
+    old = [finding for finding in old if review.is_unchecked or finding.kind in unseen]
+    kept = [replace(one, severity=settings.severity.get(one.kind, one.severity)) for one in old]
+    fresh = [finding for finding in review.findings if all(finding.kind != one.kind for one in kept)]
+    return structs.replace(review, findings=fresh + kept)
 
 
-def _selected(archive: Archive, selection: Selection, call_ids: Sequence[str]) -> list[str]:
-    """Those of the calls that are selected, oldest first."""
-    sql, values = selection.query("call_id, started_at")
-    ordered = (
-        f"SELECT call_id FROM ({sql}) WHERE call_id IN (SELECT unnest($ids)) ORDER BY started_at, call_id"
-    )
-    return [row[0] for row in archive.query(ordered, values | {"ids": call_ids}).rows] if call_ids else []
+def _changes(stored: Found, found: Found) -> list[Row]:
+    now = {call_id: found.get(call_id, []) for call_id in stored | found}
+    return [finding_row(key, new) for key, new in now.items() if set(new) != set(stored.get(key, ()))]
 
 
-def _changes(stored: Found, found: Found) -> Found:
-    return {
-        call_id: found.get(call_id, [])
-        for call_id in stored.keys() | found.keys()
-        if set(stored.get(call_id, ())) != set(found.get(call_id, ()))
-    }
-
-
-def _write_findings(journal: Journal, changed: Found) -> None:
-    for call_id, findings in changed.items():
-        row = finding_row(call_id, findings)
-        journal.add_row(row.table, row.values)
+def _write(archive: Archive, rows: list[Row]) -> None:
+    with archive.journal("check") as journal:
+        for row in rows:
+            journal.add_row(row.table, row.values)

@@ -1,10 +1,11 @@
 """What `check` could not check, and what would help. A clean result is worth only as much as this allows."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tapeduck.diagnose.findings import Finding
-from tapeduck.diagnose.live import LINKABLE
+from tapeduck.diagnose.tracker import LINKABLE
 from tapeduck.store.archive import Archive
 from tapeduck.store.ids import short_id
 from tapeduck.store.selection import Selection
@@ -19,6 +20,7 @@ _COUNTS = f"""
         count(*) FILTER ({LINKABLE} AND inferred IS NOT false)
     FROM calls WHERE call_id IN ({{selected}})"""
 
+_USERS = "SELECT call_id, user_id FROM calls WHERE call_id IN ?"
 # The size of each request that has a full window: every question from the first clip on.
 _CLIPPED = """
     SELECT any_value(upstream), any_value(message_count), count(*) FILTER (hash ^@ '2'),
@@ -36,8 +38,7 @@ _FEWEST_CLIPPED = 3
 _STEADY_MESSAGES, _STEADY_TOKENS = 2, 0.7
 
 
-@dataclass(frozen=True)
-class Coverage:
+class Coverage(Struct, frozen=True):
     calls: int
     checked: int
     chat_calls: int
@@ -67,18 +68,12 @@ def read_coverage(archive: Archive, selection: Selection) -> Coverage:
 def leak_summaries(archive: Archive, findings: Sequence[Finding]) -> Iterator[str]:
     """For each call whose words went astray, every user who was sent them."""
     leaks = [f for f in findings if f.kind == "cross_conversation_leak" and f.severity == "error"]
-    ids = list({call_id for leak in leaks for call_id in (leak.call_id, leak.related_call_id)} - {None})
-    users = (
-        dict(archive.query("SELECT call_id, user_id FROM calls WHERE call_id IN ?", [ids]).rows)
-        if ids
-        else {}
-    )
+    ids = list({call_id for leak in leaks for call_id in (leak.call_id, leak.related_call_id) if call_id})
+    users = dict(archive.query(_USERS, [ids]).rows) if ids else {}
     for source in dict.fromkeys(leak.related_call_id for leak in leaks if leak.related_call_id in users):
-        sent = sorted(
-            {users.get(leak.call_id) or "an unnamed user" for leak in leaks if leak.related_call_id == source}
-        )
-        owner = users[source] or "a user"
-        yield f"What {owner} said or was told in call {short_id(source or '')} was sent to {', '.join(sent)}."
+        sent = {users.get(one.call_id) or "an unnamed user" for one in leaks if one.related_call_id == source}
+        said = f"What {users[source] or 'a user'} said or was told in call {short_id(source or '')}"
+        yield f"{said} was sent to {', '.join(sorted(sent))}."
 
 
 def window_advice(archive: Archive, findings: Sequence[Finding]) -> str | None:

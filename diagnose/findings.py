@@ -49,8 +49,6 @@ class Finding:
 
 def finding_row(call_id: str, findings: Iterable[Finding]) -> Row:
     """The row that makes these, and no others, the findings of a call."""
-    found = [
-        {"kind": f.kind, "severity": f.severity, "related_call_id": f.related_call_id, "detail": f.detail}
-        for f in findings
-    ]
+    stored = ("kind", "severity", "related_call_id", "detail")
+    found = [{name: getattr(finding, name) for name in stored} for finding in findings]
     return Row("finding_rows", {"call_id": call_id, "checked_at": datetime.now(UTC), "findings": found})

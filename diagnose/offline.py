@@ -20,8 +20,7 @@ def check_calls(
     calls: Iterable[Call], settings: CheckSettings | None = None, pricing: Pricing | None = None
 ) -> list[Finding]:
     """The findings of the built-in checks. The calls may come in any order."""
-    in_order = sorted(calls, key=lambda call: call.started_at)
-    found = findings_by_call(review_calls(in_order, settings, pricing))
+    found = findings_by_call(review_calls(sorted(calls, key=lambda call: call.started_at), settings, pricing))
     return [finding for findings in found.values() for finding in findings]
 
 
@@ -39,24 +38,21 @@ def linked_calls(reviews: Iterable[Review]) -> list[Call]:
     calls: dict[str, Call] = {}
     for review in reviews:
         calls[review.call.call_id] = review.call
-        calls |= {
-            move.call_id: move.applied(calls[move.call_id]) for move in review.moved if move.call_id in calls
-        }
+        calls |= {m.call_id: m.applied(calls[m.call_id]) for m in review.moved if m.call_id in calls}
     return list(calls.values())
 
 
 def findings_by_call(reviews: Iterable[Review]) -> dict[str, list[Finding]]:
-    """The findings that still stand at the end."""
+    """The findings that stand at the end. The list is empty for a call whose findings were all withdrawn."""
     found: dict[str, list[Finding]] = {}
     for review in reviews:
         if review.findings:
             found[review.call.call_id] = review.findings
-        found |= {call_id: list(standing) for call_id, standing in review.revised.items()}
-        for move in review.moved:
-            found[move.call_id] = [
-                replace(one, conversation_id=move.conversation_id) for one in found.get(move.call_id, ())
-            ]
-    return {call_id: findings for call_id, findings in found.items() if findings}
+        found |= review.revised
+        for call_id, home, *_ in review.moved:
+            if call_id in found:
+                found[call_id] = [replace(finding, conversation_id=home) for finding in found[call_id]]
+    return found
 
 
 def by_ending(calls: Iterable[Call]) -> Iterator[Call]:

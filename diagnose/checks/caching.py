@@ -1,7 +1,7 @@
 """A lost prompt cache: where the prefix broke, whose doing that was, and what it cost."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import blake2b
 
 from tapeduck.diagnose.checks.context import Context, Fault
@@ -15,38 +15,27 @@ _CACHE_BLOCK = 128
 _CACHE_MS = 60 * 60 * 1000
 _SHORTEST_CACHE_MS = 5 * 60 * 1000
 _ADVICE = "Put what varies, such as the time, at the end."
+_PROVIDERS_MISS = "That is the provider's miss, not the app's."
 
 
 def cache_break(context: Context) -> Iterator[Fault]:
-    prompt, parent, cached = context.prompt, context.link.parent, context.prompt.call.cached_tokens
-    if parent is None or parent.branch.setup.model != prompt.call.model:
+    prompt, parent, cached = context.prompt, context.parent, context.prompt.call.cached_tokens
+    if parent is None or parent.setup.model != prompt.call.model:
         return
-    before, idle = max(parent.input_tokens or 0, parent.estimate), prompt.started - parent.ended
-    if not (before >= _SMALLEST_CACHED or parent.branch.has_cached) or idle >= _CACHE_MS or prompt.pasted:
+    before, idle = max(parent.input_tokens or 0, parent.estimate), prompt.since(parent)
+    if not (before >= _SMALLEST_CACHED or parent.has_cached) or idle >= _CACHE_MS or prompt.pasted:
         return
-    is_intact = context.link.change.is_extension and context.prompt.setup == parent.branch.setup
-    found = _changed_form(prompt, parent) or (None if is_intact else _first_change(context, parent))
-    if found:
-        what, intact = found
-        opening, ending = f"{what} changed, so", _ADVICE
-    elif is_intact and cached == 0 and parent.branch.has_cached and idle < _SHORTEST_CACHE_MS:
-        intact, opening, ending = (
-            0,
-            "The prefix did not change, yet",
-            "That is the provider's miss, not the app's.",
-        )
+    is_intact = context.change.is_extension and prompt.setup == parent.setup
+    if found := _changed_form(prompt, parent) or (None if is_intact else _first_change(context, parent)):
+        opening, intact, ending = f"{found[0]} changed, so", found[1], _ADVICE
+    elif is_intact and cached == 0 and parent.has_cached and idle < _SHORTEST_CACHE_MS:
+        opening, intact, ending = "The prefix did not change, yet", 0, _PROVIDERS_MISS
     else:
         return
-    if cached is not None and parent.input_tokens:
-        before, intact = parent.input_tokens, cached
-    if before - intact >= _CACHE_BLOCK:
-        missed = f"about {before - intact:,} tokens could not come from the prompt cache"
-        yield Fault(
-            "cache_break",
-            "info",
-            f"{opening} {missed}{_price(context, before - intact)}. {ending}",
-            is_symptom=True,
-        )
+    missed = parent.input_tokens - cached if cached is not None and parent.input_tokens else before - intact
+    if missed >= _CACHE_BLOCK:
+        what = f"{opening} about {missed:,} tokens could not come from the prompt cache"
+        yield Fault("cache_break", "info", f"{what}{_price(context, missed)}. {ending}", is_symptom=True)
 
 
 def cached_form(prompt: Prompt) -> tuple[str, str]:
@@ -65,45 +54,34 @@ def _as_written(tools: bytes, mark: str | None) -> str:
 
 
 def _changed_form(prompt: Prompt, parent: Node) -> tuple[str, int] | None:
-    (old_tools, old_settings), (tools, settings) = parent.branch.cached_form, cached_form(prompt)
-    is_same_list = prompt.call.tools and prompt.call.tools.hash.startswith(parent.branch.setup.tools or "-")
-    if is_same_list and tools and old_tools and tools != old_tools:
+    (old_tools, old_settings), (tools, settings) = parent.cached_form, cached_form(prompt)
+    if prompt.setup.tools == parent.setup.tools and tools and old_tools and tools != old_tools:
         return "The order of the properties in the tool list", 0
-    return (
-        ("The thinking settings, the reasoning effort or the verbosity", 0)
-        if settings != old_settings
-        else None
-    )
+    if settings != old_settings:
+        return "The thinking settings, the reasoning effort or the verbosity", 0
+    return None
 
 
 def _price(context: Context, tokens: int) -> str:
     call = context.prompt.call
-    fresh, reused = (
-        context.pricing.cost(
-            Usage(input_tokens=tokens, output_tokens=0, cached_tokens=cached, service_tier=call.service_tier),
-            call.response_model,
-            call.model,
-            at=call.started_at,
-            upstream=call.upstream,
-        ).usd
-        for cached in (0, tokens)
-    )
-    return (
-        f", which cost ${fresh - reused:.4f} more" if fresh and reused is not None and fresh > reused else ""
-    )
+    cost = partial(context.pricing.cost, at=call.started_at, upstream=call.upstream)
+    usage = partial(Usage, input_tokens=tokens, output_tokens=0, service_tier=call.service_tier)
+    fresh, reused = (cost(usage(cached_tokens=n), call.response_model, call.model).usd for n in (0, tokens))
+    extra = fresh - reused if fresh and reused is not None else 0
+    return f", which cost ${extra:.4f} more" if extra > 0 else ""
 
 
 def _first_change(context: Context, parent: Node) -> tuple[str, int] | None:
     """What changed first, and about how many tokens stand before it. A window's cut is no change."""
-    prompt, old, gaps = context.prompt, parent.branch.setup, context.link.change.gaps
+    prompt, old, gaps = context.prompt, parent.setup, context.change.gaps
     if any(len(gap.lost) > len(gap.new) for gap in gaps):
         return None
     if context.prompt.setup.tools != old.tools:
         return "The tool list", 0
-    if prompt.system[:1] != old.system[:1] and not prompt.is_chained:
+    if prompt.setup.system[:1] != old.system[:1] and not prompt.is_chained:
         return "The system prompt", 0
     places = [prompt.position(gap.at) for gap in gaps[:-1] if gap.new or gap.lost][:1]
-    changed = tuple(set(prompt.system) - set(old.system))
+    changed = tuple(set(prompt.setup.system) - set(old.system))
     places += [at for at, message in enumerate(prompt.call.messages) if message.hash.startswith(changed)][:1]
     if not places:
         return None

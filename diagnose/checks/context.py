@@ -3,19 +3,25 @@
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tapeduck.diagnose.findings import Severity
+from tapeduck.diagnose.link.align import Alignment
+from tapeduck.diagnose.link.forks import Fork
 from tapeduck.diagnose.link.leaks import LeakedWords
 from tapeduck.diagnose.link.linker import Link
-from tapeduck.diagnose.link.node import Node
-from tapeduck.diagnose.link.prompt import VOICE_NAMES, Key, Prompt
-from tapeduck.diagnose.link.quotes import Quoting
+from tapeduck.diagnose.link.node import Key, Node
+from tapeduck.diagnose.link.prompt import Prompt
 from tapeduck.diagnose.link.transition import Transition
 from tapeduck.diagnose.settings import CheckSettings
 from tapeduck.store.pricing import Pricing
 from tapeduck.terminal import count_of
-from tapeduck.wire.passages import Passages
+from tapeduck.wire.meaning import REPLY, RESULT, SYSTEM, TOOL_CALL, USER
 
+REFUSED = (400, 422)
+"""The statuses with which a provider turns down what a request holds."""
+
+_VOICES = {SYSTEM: "system", USER: "user", REPLY: "assistant", TOOL_CALL: "tool call", RESULT: "tool result"}
 _NAMED_VOICES = 4
 
 
@@ -24,18 +30,14 @@ class Context(Struct, frozen=True, kw_only=True, gc=False):
 
     prompt: Prompt
     link: Link
+    parent: Node | None
+    change: Alignment
     transition: Transition
-    quoting: Quoting
-    question: Passages
-    """Those of the new user message, less the history that it quotes."""
-    words: bytes
+    fork: Fork
     questions: int
-    """Both as in `Node`."""
     leak: LeakedWords | None
-    state: dict[str, str] | None
-    """The shape of the state snapshot, if one was sent."""
-    window: int | None
-    """The model's, in tokens."""
+    state: dict[str, str]
+    """The shape of the latest state snapshot."""
     settings: CheckSettings
     pricing: Pricing
     overwritten: Node | None
@@ -44,17 +46,15 @@ class Context(Struct, frozen=True, kw_only=True, gc=False):
     is_routine: bool
     """Whether the question reads like a side call's. Looked up only where that could matter."""
 
-    @property
-    def rival(self) -> Node | None:
-        """A sibling that ran at the same time."""
-        fork = self.transition.fork
-        return fork.skipped if fork.relation == "race" else None
+    def at(self, index: int) -> str:
+        return f"at position {self.prompt.position(index)}"
 
 
 class Fault(Struct, frozen=True, gc=False):
     kind: str
     severity: Severity
-    detail: str
+    what: str
+    cause: str = ""
     related: Node | None = None
     """The parent, unless given."""
     subject: str = ""
@@ -62,9 +62,20 @@ class Fault(Struct, frozen=True, gc=False):
     is_symptom: bool = False
     """Whether any other damage to the history would explain it."""
 
+    @property
+    def detail(self) -> str:
+        return f"{self.what} Likely cause: {self.cause}." if self.cause else self.what
+
+    def excused(self, reason: str) -> "Fault":
+        return replace(self, severity="info", what=f"{self.detail} {reason}", cause="")
+
+
+def voice_of(key: Key) -> str:
+    return _VOICES.get(key.voice, "unknown role")
+
 
 def describe(keys: Iterable[Key]) -> str:
     """Such as `2 messages (user, assistant)`."""
-    voices = [VOICE_NAMES[key.voice] for key in keys]
+    voices = list(map(voice_of, keys))
     more = ", …" if len(voices) > _NAMED_VOICES else ""
     return f"{count_of(len(voices), 'message')} ({', '.join(voices[:_NAMED_VOICES])}{more})"

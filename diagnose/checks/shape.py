@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from tapeduck.diagnose.checks.context import Context, Fault
-from tapeduck.diagnose.link.prompt import ASSISTANT, VOICE_NAMES, Prompt, key_of
+from tapeduck.diagnose.checks.context import REFUSED, Context, Fault, voice_of
+from tapeduck.diagnose.link.node import ASSISTANT, voice_at
+from tapeduck.diagnose.link.prompt import Prompt, has_references
 from tapeduck.wire.meaning import REPLY, RESULT, SYSTEM, TOOL_CALL, UNKNOWN, USER
 from tapeduck.wire.stored import restore
 
@@ -13,51 +14,34 @@ _PAIRED_RESULTS = ("message", "function_call_output", "custom_tool_call_output")
 
 
 def tool_pairing(context: Context) -> Iterator[Fault]:
-    for at, is_result in pairing_errors(context):
-        prompt = context.prompt
-        where, subject = f"at position {prompt.position(at)}", str(prompt.keys[at])
+    keys, call, errors = context.prompt.keys, context.prompt.call, list(pairing_errors(context))
+    for at, is_result in errors:
+        subject = str(keys[at])
         if not is_result:
-            detail = (
-                f"A tool call {where} has no result after it. "
-                "Likely cause: the tool failed or was stopped, and nothing was stored for it."
-            )
-        elif all(key.voice == RESULT for key in prompt.keys[:at]):
-            subject = "front"
-            detail = (
-                f"The tool result {where} has no call before it. "
-                "Likely cause: the history was cut between a call and its result."
-            )
+            what = f"A tool call {context.at(at)} has no result after it."
+            cause = "the tool failed or was stopped, and nothing was stored for it"
+        elif all(key.voice == RESULT for key in keys[:at]):
+            what, subject = f"The tool result {context.at(at)} has no call before it.", "front"
+            cause = "the history was cut between a call and its result"
         else:
-            detail = (
-                f"The tool result {where} answers no open call. "
-                "Likely cause: the assistant's call was not stored, or its id changed."
-            )
-        yield Fault("tool_pairing", "error", detail, subject=subject, is_symptom=True)
-
-
-def pairing_refused(context: Context) -> Iterator[Fault]:
-    """Providers have rules of their own, such as that a message's results stand before its text."""
-    call = context.prompt.call
-    if (
-        call.status in (400, 422)
-        and _ABOUT_PAIRING.search(call.error or "")
-        and not any(pairing_errors(context))
-    ):
-        detail = (
-            "The provider refused the order of the tool calls and results. "
-            "Likely cause: text, such as a reminder, was put before a result."
-        )
-        yield Fault("tool_pairing", "error", detail, subject="refused", is_symptom=True)
+            what = f"The tool result {context.at(at)} answers no open call."
+            cause = "the assistant's call was not stored, or its id changed"
+        yield Fault("tool_pairing", "error", what, cause, subject=subject, is_symptom=True)
+    # Providers have rules of their own, such as that a message's results stand before its text.
+    if not errors and call.status in REFUSED and _ABOUT_PAIRING.search(call.error or ""):
+        what = "The provider refused the order of the tool calls and results."
+        cause = "text, such as a reminder, was put before a result"
+        yield Fault("tool_pairing", "error", what, cause, subject="refused", is_symptom=True)
 
 
 def pairing_errors(context: Context) -> Iterator[tuple[int, bool]]:
     """The index of each unpaired message, and whether it is a result. Ids may be reused, so order counts."""
     prompt = context.prompt
     is_itemised = prompt.call.protocol.has_itemised_replies
-    if prompt.pasted:
+    if prompt.pasted or has_references(prompt.call):
         return
-    if prompt.is_chained or prompt.has_references:
-        yield from _unanswered_in_chain(context)
+    if prompt.is_chained:
+        yield from _unanswered_in_chain(context) if is_itemised else ()
         return
     waiting: list[tuple[str, int]] = []
     # Keys ignore tool-call ids, so even a history that has only grown is read whole.
@@ -84,9 +68,7 @@ def _was_running(prompt: Prompt, at: int, answered: str | None) -> bool:
     if first is None or first.hash == prompt.messages[at].hash:
         return False
     message = restore(prompt.call.protocol, first)
-    return message is None or any(
-        one.id == answered and one.raw.get("status") == "running" for one in message.results
-    )
+    return not message or any(r.id == answered and r.raw.get("status") == "running" for r in message.results)
 
 
 def _settle(waiting: list[tuple[str, int]], answered: str | None) -> bool:
@@ -99,12 +81,10 @@ def _settle(waiting: list[tuple[str, int]], answered: str | None) -> bool:
 
 
 def _unanswered_in_chain(context: Context) -> Iterator[tuple[int, bool]]:
-    """The provider holds the calls, so only their number is known."""
-    prompt, parent = context.prompt, context.link.parent
-    if parent is None or not prompt.keys or parent.is_vague or prompt.has_references:
+    """The provider holds the calls, so only their number is known, and only where each is an item."""
+    prompt, parent = context.prompt, context.parent
+    if parent is None or not prompt.keys or parent.is_vague:
         return
-    if not prompt.call.protocol.has_itemised_replies:
-        return  # one message holds all of a reply's calls
     made = sum(key.voice == TOOL_CALL for key in (*parent.reply, *prompt.keys))
     results = [at for at, m in enumerate(prompt.messages) if m.voice == RESULT and m.kind in _PAIRED_RESULTS]
     if len(results) != made:
@@ -112,60 +92,38 @@ def _unanswered_in_chain(context: Context) -> Iterator[tuple[int, bool]]:
 
 
 def role_changed(context: Context) -> Iterator[Fault]:
-    prompt, change = context.prompt, context.link.change
+    prompt, change = context.prompt, context.change
     for gap in change.gaps:
-        if not gap.lost:
-            continue
         lost = {change.said[place].words: change.said[place] for place in gap.lost}
-        for key in (*(prompt.keys[at] for at in gap.new), *prompt.system):
-            if (old := lost.get(key.words)) and old != key:
+        for key in (*(prompt.keys[at] for at in gap.new), *prompt.setup.system) if lost else ():
+            if (old := lost.get(key.words, key)) != key:
                 where = next(at for at, m in enumerate(prompt.call.messages) if m.hash.startswith(key))
-                detail = (
-                    f"The {VOICE_NAMES[old.voice]} message at position {where} is now sent as "
-                    f"{VOICE_NAMES[key.voice]}. Likely cause: "
-                    "roles are mapped wrongly when the history is loaded."
-                )
-                yield Fault("role_sequence", "warning", detail, subject=key.words)
+                what = f"The {voice_of(old)} message at position {where} is now sent as {voice_of(key)}."
+                cause = "roles are mapped wrongly when the history is loaded"
+                yield Fault("role_sequence", "warning", what, cause, subject=key.words)
 
 
 def role_sequence(context: Context) -> Iterator[Fault]:
-    prompt, link = context.prompt, context.link
-    keys, added, parent = prompt.keys, link.change.added, link.parent
-    for at in added:
+    prompt, keys, change, parent = context.prompt, context.prompt.keys, context.change, context.parent
+    for at in change.added:
         if keys[at].voice == UNKNOWN:
-            detail = f"The role at position {prompt.position(at)} is none that the API defines."
+            what = f"The role {context.at(at)} is none that the API defines."
             is_accepted = prompt.call.outcome == "ok" and parent is None
-            yield Fault("role_sequence", "info" if is_accepted else "warning", detail)
+            yield Fault("role_sequence", "info" if is_accepted else "warning", what)
     if parent is None or not keys or prompt.is_chained:
         return
-    old, first = parent.branch.setup.system, key_of(prompt.call.messages[0].hash)
-    if first.voice != SYSTEM and parent.branch.starts_with_system and old[0] in prompt.system:
-        detail = (
-            "The system prompt no longer comes first. Likely cause: it is appended, or sorted with the turns."
-        )
-        yield Fault("role_sequence", "warning", detail, subject="system")
-    if keys[-1].voice == REPLY and not parent.is_vague:
-        if not added or (len(keys) > 1 and keys[-2].voice in ASSISTANT):
-            detail = (
-                "The request ends with a reply, and nothing new to answer. "
-                "Likely cause: the history was read before the question was stored, "
-                "or the question has the wrong role."
-            )
-            yield Fault("role_sequence", "warning", detail, subject="end", is_symptom=True)
-    elif not link.siblings and (second := _second_question(context)) is not None:
-        detail = (
-            f"Two user messages stand in a row at position {prompt.position(second)}, "
-            "which some providers refuse."
-        )
-        yield Fault("role_sequence", "info", detail, subject="users", is_symptom=True)
-
-
-def _second_question(context: Context) -> int | None:
-    """Where a new user message, which replaces nothing, stands beside another."""
-    keys, change = context.prompt.keys, context.link.change
-    if change.is_extension and len(change.added) < 2:
-        return None
-    for at in (at for gap in change.gaps if gap.lead and not gap.lost for at in gap.new):
-        if keys[at].voice == USER and USER in (keys[at - 1].voice, "".join(keys[at + 1 : at + 2])[:1]):
-            return at
-    return None
+    has_kept_prompt = parent.starts_with_system and parent.setup.system[0] in prompt.setup.system
+    if has_kept_prompt and prompt.call.messages[0].voice != SYSTEM:
+        what, cause = "The system prompt no longer comes first.", "it is appended, or sorted with the turns"
+        yield Fault("role_sequence", "warning", what, cause, subject="system")
+    if prompt.last_voice == REPLY and not parent.is_vague:
+        if not change.added or voice_at(keys, len(keys) - 2) in ASSISTANT:
+            what = "The request ends with a reply, and nothing new to answer."
+            cause = "the history was read before the question was stored, or the question has the wrong role"
+            yield Fault("role_sequence", "warning", what, cause, subject="end", is_symptom=True)
+    elif not context.link.siblings and not (change.is_extension and len(change.added) < 2):
+        for at in (at for gap in change.gaps if gap.lead and not gap.lost for at in gap.new):
+            if keys[at].voice == USER and USER in (voice_at(keys, at - 1), voice_at(keys, at + 1)):
+                what = f"Two user messages stand in a row {context.at(at)}, which some providers refuse."
+                yield Fault("role_sequence", "info", what, subject="users", is_symptom=True)
+                return

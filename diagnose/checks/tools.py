@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from tapeduck.diagnose.checks.caching import cached_form
-from tapeduck.diagnose.checks.context import Context, Fault
-from tapeduck.diagnose.link.node import UNSAID
-from tapeduck.diagnose.link.prompt import key_of
+from tapeduck.diagnose.checks.context import REFUSED, Context, Fault
+from tapeduck.diagnose.link.node import UNSAID, key_of
 from tapeduck.store.records import Call
 from tapeduck.wire.jsontext import NotJSON, loads
 from tapeduck.wire.meaning import REPLY, RESULT, SILENT, TOOL_CALL, USER, meaning_hash
 from tapeduck.wire.message import Message, Reasoning, Text, ToolResult
-from tapeduck.wire.stored import StoredMessage, restore
+from tapeduck.wire.stored import restore
 
 UNSERIALISED = re.compile(
     r"\[object [A-Z]\w+\]|<(?:\w+ object \S{1,200}+|[\w.<>]{1,200}+ object|function \S{1,200}+)"
@@ -27,39 +26,30 @@ _REPEATS, _LONGEST_ROUND = 3, 8
 
 
 def tool_result_broken(context: Context) -> Iterator[Fault]:
-    prompt, change = context.prompt, context.link.change
+    prompt, change = context.prompt, context.change
     for gap in change.gaps:
         replaced = {change.said[place] for place in gap.lost}
         for at in (at for at in gap.new if prompt.keys[at].voice == RESULT):
-            text, where = prompt.messages[at].text or "", f"The tool result at position {prompt.position(at)}"
+            text, where = prompt.messages[at].text or "", f"The tool result {context.at(at)}"
             if len(text) < _SHORT_RESULT and UNSERIALISED.search(text):
-                detail = (
-                    f"{where} is an object's name, not its contents. Likely cause: it was never serialised."
-                )
-                yield Fault("tool_result_broken", "warning", detail)
+                what = f"{where} is an object's name, not its contents."
+                yield Fault("tool_result_broken", "warning", what, "it was never serialised")
             elif replaced and not replaced.isdisjoint(_before_mangling(text)):
-                detail = f"{where} came back escaped or encoded once more. Likely cause: how it is stored."
-                yield Fault("tool_result_broken", "warning", detail)
+                what = f"{where} came back escaped or encoded once more."
+                yield Fault("tool_result_broken", "warning", what, "how it is stored")
             elif gap is change.gaps[-1] and at >= prompt.closed and _is_placeholder(context, at):
-                detail = (
-                    f"{where} was cleared before the model ever read it. "
-                    "Likely cause: the rule that clears old results keeps none."
-                )
-                yield Fault("tool_result_broken", "error", detail)
+                what = f"{where} was cleared before the model ever read it."
+                cause = "the rule that clears old results keeps none"
+                yield Fault("tool_result_broken", "error", what, cause)
 
 
 def _is_placeholder(context: Context, at: int) -> bool:
     """Whether the same words stand where an older result stood."""
-    keys, change = context.prompt.keys, context.link.change
+    keys, change = context.prompt.keys, context.change
     if change.is_extension and change.before is change.said:
         return False
-    return (
-        any(
-            place == UNSAID and keys[index] == keys[at] and index < context.prompt.closed
-            for index, place in enumerate(change.places)
-        )
-        and keys[at] not in change.said
-    )
+    past = zip(keys[: context.prompt.closed], change.places, strict=False)
+    return (keys[at], UNSAID) in past and keys[at] not in change.said
 
 
 def _before_mangling(text: str) -> set[str]:
@@ -73,46 +63,34 @@ def _before_mangling(text: str) -> set[str]:
 
 
 def tool_call_stripped(context: Context) -> Iterator[Fault]:
-    parent, keys, added = context.link.parent, context.prompt.keys, context.link.change.added
+    parent, keys, added = context.parent, context.prompt.keys, context.change.added
     is_answered = any(key.voice == RESULT for node in context.link.siblings for key in node.sent[-1:])
     if parent is None or is_answered or not parent.awaits_a_result:
         return
     remarks = {key for form in parent.replies for key in form if key.voice == REPLY}
     later = keys[min([*added, len(keys)]) - 1 :]
-    is_whole = any(
-        form[0].voice == REPLY and len(form) == 1 and form[0] in later for form in parent.replies[:1]
-    )
-    if (
-        not is_whole
-        and not remarks.isdisjoint(later)
-        and not any(key.voice in (TOOL_CALL, RESULT) for key in later[1:])
-    ):
-        detail = (
-            "The last reply's text was sent back without its tool call, which was never answered. "
-            "Likely cause: only the content of a reply is stored."
-        )
-        yield Fault("tool_pairing", "error", detail, subject="stripped")
+    if not (remarks.isdisjoint(later) or any(key.voice in (TOOL_CALL, RESULT) for key in later[1:])):
+        what = "The last reply's text was sent back without its tool call, which was never answered."
+        cause = "only the content of a reply is stored"
+        yield Fault("tool_pairing", "error", what, cause, subject="stripped")
 
 
 def tool_loop(context: Context) -> Iterator[Fault]:
     prompt, call = context.prompt, context.prompt.call
-    if not prompt.keys or prompt.keys[-1].voice != RESULT:
+    if prompt.last_voice != RESULT:
         return
-    keys = (context.link.change.before if prompt.is_chained else ()) + prompt.keys
-    steps = keys[-(_REPEATS + 1) * _LONGEST_ROUND :]
-    for size in range(2, _LONGEST_ROUND + 1):
-        last = steps[-size:]
-        if steps[-size * (_REPEATS + 1) :] == last * (_REPEATS + 1) and all(
-            key.voice != USER for key in last
-        ):
+    keys = (context.change.before if prompt.is_chained else ()) + prompt.keys
+    for last in (keys[-size:] for size in range(2, _LONGEST_ROUND + 1)):
+        repeated = last * (_REPEATS + 1)
+        if keys[-len(repeated) :] == repeated and all(key.voice != USER for key in last):
             tokens, cost = call.input_tokens or prompt.estimate, call.cost_usd
             spent, each = (f"${n * cost:.4f}" if cost else f"{n * tokens:,} tokens" for n in (_REPEATS, 1))
-            detail = (
+            what = (
                 f"The same tool call has had the same result {_REPEATS + 1} times in a row. The repeats have "
                 f"cost about {spent}, and each further one costs {each} or more. "
                 "Limit the steps, or make the result say what to do next."
             )
-            yield Fault("tool_loop", "warning", detail, subject=min(last))
+            yield Fault("tool_loop", "warning", what, subject=min(last))
             return
 
 
@@ -124,34 +102,29 @@ def has_reasoning(call: Call) -> bool:
         return bool(call.reasoning_tokens) and any(key_of(one).voice == SILENT for one in call.reply_hashes)
     may_be_signed = call.reasoning_tokens or b'thinking"' in (call.response or b"")
     messages = call.reply().messages if may_be_signed else ()
-    return any(type(part) is Reasoning for message in messages for part in message.parts)
+    return any(map(_reasons, messages))
 
 
 def reasoning_dropped(context: Context) -> Iterator[Fault]:
-    prompt, parent, call = context.prompt, context.link.parent, context.prompt.call
-    if parent is None or prompt.is_chained or not prompt.keys or prompt.keys[-1].voice != RESULT:
+    prompt, parent, call = context.prompt, context.parent, context.prompt.call
+    if parent is None or prompt.is_chained or prompt.last_voice != RESULT:
         return
     # The provider took these settings on the call before, so what it refuses now is the history.
-    is_refused = (
-        call.status in (400, 422)
-        and _ABOUT_REASONING.search(call.error or "") is not None
-        and (parent.has_reasoning or cached_form(prompt) == parent.branch.cached_form)
-        and call.model == parent.branch.setup.model
-    )
+    is_same = parent.has_reasoning or cached_form(prompt) == parent.cached_form
+    is_same = is_same and call.model == parent.setup.model
+    is_refused = call.status in REFUSED and is_same and _ABOUT_REASONING.search(call.error or "")
     if not (is_refused or parent.has_reasoning):
         return
     asked = max((at for at, message in enumerate(call.messages) if message.voice == USER), default=0)
-    is_sent = any(_may_hold_reasoning(call, message) for message in call.messages[asked:])
+    is_sent = any(m.kind == "resolved" or _reasons(restore(call.protocol, m)) for m in call.messages[asked:])
     what = f"The reasoning that came with an open tool call was {'altered' if is_sent else 'not sent back'}"
     if is_refused:
-        detail = f"{what}, and the provider refused the request. Likely cause: only known fields are stored."
-        yield Fault("reasoning_dropped", "error", detail)
+        what += ", and the provider refused the request."
+        yield Fault("reasoning_dropped", "error", what, "only known fields are stored")
     elif not is_sent:
         yield Fault("reasoning_dropped", "info", f"{what}, so the model must think it through again.")
 
 
-def _may_hold_reasoning(call: Call, stored: StoredMessage) -> bool:
-    message = restore(call.protocol, stored)
-    return (
-        message is None or stored.kind == "resolved" or any(type(part) is Reasoning for part in message.parts)
-    )
+def _reasons(message: Message | None) -> bool:
+    """One whose text was not kept may."""
+    return message is None or any(type(part) is Reasoning for part in message.parts)

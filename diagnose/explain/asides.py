@@ -3,14 +3,14 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from tapeduck.diagnose.explain.tree import Tree, Turn
 from tapeduck.wire.meaning import SYSTEM
 
 
-@dataclass(frozen=True)
-class Thread:
+class Thread(Struct, frozen=True):
     number: int
     name: str
     prompt: str
@@ -18,8 +18,7 @@ class Thread:
     turns: Sequence[int]
 
 
-@dataclass(frozen=True)
-class Aside:
+class Aside(Struct, frozen=True):
     """One run of a side job, or all the calls of one sub-agent."""
 
     name: str

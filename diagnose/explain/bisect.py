@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from tapeduck.diagnose.explain.tree import Tree, Turn
 from tapeduck.store.errors import Inconclusive, UsageError
@@ -12,8 +13,7 @@ from tapeduck.wire.meaning import USER
 Verdict = Literal["found", "unstable", "never_right", "still_right"]
 
 
-@dataclass(frozen=True)
-class Point:
+class Point(Struct, frozen=True):
     """A turn after which the question can be put."""
 
     call_id: str
@@ -22,16 +22,14 @@ class Point:
     """What to append, with the question. None where the request already asks it."""
 
 
-@dataclass(frozen=True)
-class Probe:
+class Probe(Struct, frozen=True):
     call_id: str
     turn: int | None
     is_right: bool
     answer: str
 
 
-@dataclass(frozen=True)
-class Bisection:
+class Bisection(Struct, frozen=True):
     verdict: Verdict
     last_right: Probe | None
     first_wrong: Probe | None
@@ -48,9 +46,7 @@ def plan(tree: Tree, end: int | None, expect: re.Pattern[str], ask: str | None) 
         raise Inconclusive("The text of this conversation was not kept, so it cannot be sent again.")
     own: list[Point] = []
     if ask is None:
-        asking = [
-            at for at, turn in enumerate(turns) if turn.sent and tree.lines[turn.sent[-1]].key.voice == USER
-        ]
+        asking = [at for at, t in enumerate(turns) if t.sent and tree.lines[t.sent[-1]].key.voice == USER]
         if not asking:
             raise UsageError("No turn of this conversation ends with a question. Give one with --ask.")
         last = turns[asking[-1]]

@@ -1,6 +1,6 @@
 """What fills a request's share of the model's window. Pure."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from tapeduck.diagnose.link.prompt import CHARS_PER_TOKEN, read_prompt
 from tapeduck.store.records import Call
@@ -8,8 +8,7 @@ from tapeduck.store.records import Call
 _TOKENS_AN_ATTACHMENT = 800
 
 
-@dataclass(frozen=True, kw_only=True)
-class TokenBudget:
+class TokenBudget(Struct, frozen=True, kw_only=True):
     """In tokens. The parts of the input are estimates, scaled to the provider's count where there is one."""
 
     system: int

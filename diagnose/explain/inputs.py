@@ -1,12 +1,15 @@
 """Two calls' inputs side by side: their messages aligned, and each setting that differs. Pure."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Literal
 
+from msgspec import Struct
+
+from tapeduck.diagnose.explain.tree import Line
 from tapeduck.diagnose.link.align import shared_blocks
-from tapeduck.diagnose.link.prompt import Key, key_of, read_prompt
+from tapeduck.diagnose.link.node import Key, key_of
+from tapeduck.diagnose.link.prompt import read_prompt
 from tapeduck.store.records import Call
 from tapeduck.wire.blocks import message_text
 from tapeduck.wire.differences import ABSENT, json_differences
@@ -19,25 +22,15 @@ _PLAIN_FIELDS = ("endpoint", "upstream", "model", "code_version", "conversation_
 _JSON_FIELDS = ("params", "window_config", "assembly", "state", "tags")
 
 
-@dataclass(frozen=True)
-class InputMessage:
-    key: Key
-    role: str
-    text: str | None
-    """None where it was not kept."""
-
-
-@dataclass(frozen=True)
-class ModelInput:
+class ModelInput(Struct, frozen=True):
     """All that a model was given in a call, with what the provider held for it."""
 
-    messages: Sequence[InputMessage]
+    messages: Sequence[Line]
     continues: str | None
     """The provider's id for a history that comes before these messages, and is not at hand."""
 
 
-@dataclass(frozen=True)
-class Setting:
+class Setting(Struct, frozen=True):
     """A value that differs. None stands for absent."""
 
     name: str
@@ -45,8 +38,7 @@ class Setting:
     second: Any
 
 
-@dataclass(frozen=True)
-class Pair:
+class Pair(Struct, frozen=True):
     """A message in one request or both, with its position and text in each.
 
     For a chained request, a position also counts the messages that the provider held.
@@ -62,8 +54,7 @@ class Pair:
     """Whether the second request has here what the first call answered."""
 
 
-@dataclass(frozen=True)
-class InputDiff:
+class InputDiff(Struct, frozen=True):
     is_identical: bool
     """Byte for byte."""
     settings: Sequence[Setting]
@@ -88,7 +79,7 @@ def diff_inputs(first: Call, second: Call, inputs: tuple[ModelInput, ModelInput]
 def own_input(call: Call) -> ModelInput:
     """Only what the request itself holds."""
     texts = ((m, message_text(restore(call.protocol, m))) for m in call.messages)
-    return ModelInput([InputMessage(key_of(m.hash), m.role, text) for m, text in texts], held_as(call))
+    return ModelInput([Line(key_of(m.hash), m.role, text, m.chars, 0) for m, text in texts], held_as(call))
 
 
 def held_as(call: Call) -> str | None:
@@ -114,8 +105,7 @@ def _differing(name: str, first: Any, second: Any) -> Iterator[Setting]:
 def _settings(call: Call) -> dict[str, Any]:
     values = {name: getattr(call, name) for name in _PLAIN_FIELDS}
     for name in _JSON_FIELDS:
-        if column := getattr(call, name):
-            values |= _flat(name, loads(column))
+        values |= _flat(name, loads(getattr(call, name) or "{}"))
     if call.tools and call.tools.raw is None:
         values["tools"] = f"not kept, with the hash {call.tools.hash[:12]}"
     elif tools := tools_by_name(call):
@@ -123,17 +113,13 @@ def _settings(call: Call) -> dict[str, Any]:
     return values
 
 
-def _flat(name: str, value: Any) -> dict[str, Any]:
+def _flat(name: str, value: Any) -> list[tuple[str, Any]]:
     if not isinstance(value, dict):
-        return {name: value}
-    return {
-        key: item for part, inner in value.items() for key, item in _flat(f"{name}.{part}", inner).items()
-    }
+        return [(name, value)]
+    return [pair for part, inner in value.items() for pair in _flat(f"{name}.{part}", inner)]
 
 
-def _pairs(
-    first: Sequence[InputMessage], second: Sequence[InputMessage], replied: set[Key]
-) -> Iterator[Pair]:
+def _pairs(first: Sequence[Line], second: Sequence[Line], replied: set[Key]) -> Iterator[Pair]:
     old, new = [m.key for m in first], [m.key for m in second]
 
     def pair(change: Any, a: int | None, b: int | None) -> Pair:
@@ -159,10 +145,7 @@ def _pairs(
             was = next((g for g in gone if is_new and old[g].voice == new[at].voice), None)
             while was is not None and (earlier := gone.pop(0)) != was:
                 yield pair("removed", earlier, None)
-            yield (
-                pair("moved", moves[at], at)
-                if at in moves
-                else pair("added" if was is None else "changed", was, at)
-            )
+            change = "moved" if at in moves else "added" if was is None else "changed"
+            yield pair(change, moves.get(at, was), at)
         yield from (pair("removed", at, None) for at in gone)
         yield from (pair("same", a + step, b + step) for step in range(size))

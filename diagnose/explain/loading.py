@@ -1,16 +1,15 @@
 """From the archive to the pure functions: a conversation's tree, a call's input, and the trace of a fact."""
 
-import dataclasses
 from datetime import timedelta
 from typing import Literal, Protocol, runtime_checkable
 
 from msgspec.structs import replace
 
-from tapeduck.diagnose.explain.inputs import InputMessage, ModelInput, held_as, own_input
+from tapeduck.diagnose.explain.inputs import ModelInput, held_as, own_input
 from tapeduck.diagnose.explain.tree import Tree, build_tree
 from tapeduck.diagnose.explain.why import UNRECORDED, Trace, fact_pattern, holds, trace_fact
 from tapeduck.diagnose.findings import Finding
-from tapeduck.diagnose.link.prompt import read_prompt
+from tapeduck.diagnose.link.prompt import has_references
 from tapeduck.diagnose.settings import CheckSettings
 from tapeduck.store.archive import Archive
 from tapeduck.store.errors import UsageError
@@ -68,7 +67,7 @@ def load_wanted(archive: Archive, wanted: str) -> tuple[Tree, int | None]:
 
 def load_inputs(archive: Archive, first: Call, second: Call) -> tuple[ModelInput, ModelInput]:
     """A conversation is read only if one of the requests leans on what the provider has stored."""
-    if not any(held_as(call) or read_prompt(call).has_references for call in (first, second)):
+    if not any(held_as(call) or has_references(call) for call in (first, second)):
         return own_input(first), own_input(second)
     names = filter(None, {first.conversation_id, second.conversation_id})
     trees: dict[str | None, Tree] = {name: load_tree(archive, name) for name in names}
@@ -89,9 +88,8 @@ def explain(archive: Archive, tree: Tree, text: str, end: int | None = None) -> 
 def _whole(call: Call, tree: Tree | None) -> ModelInput:
     if tree is None or (index := tree.index_of(call.call_id)) is None:
         tree, index = build_tree([call]), 0
-    lines = [tree.lines[number] for number in tree.turns[index].sent]
     held = [held_as(tree.turns[at].call) for at in tree.path(index)]
-    return ModelInput([InputMessage(m.key, m.role, m.text) for m in lines], held[0] if all(held) else None)
+    return ModelInput([tree.lines[n] for n in tree.turns[index].sent], held[0] if all(held) else None)
 
 
 def _with_writer(archive: Archive, tree: Tree, trace: Trace) -> Trace:
@@ -107,7 +105,7 @@ def _with_writer(archive: Archive, tree: Tree, trace: Trace) -> Trace:
     if not found:
         return trace
     conclusion = trace.conclusion.replace(UNRECORDED, f"made by call {short_id(found[0][0])}", 1)
-    return dataclasses.replace(trace, summary_call_id=found[0][0], conclusion=conclusion)
+    return replace(trace, summary_call_id=found[0][0], conclusion=conclusion)
 
 
 def _last_look(archive: Archive, tree: Tree, end: int, spellings: list[str], trace: Trace) -> Trace:
@@ -116,19 +114,16 @@ def _last_look(archive: Archive, tree: Tree, end: int, spellings: list[str], tra
     for call in (tree.turns[at].call for at in tree.path(end)):
         if any(holds(made.output, pattern) for made in call.tool_calls) or holds(call.other_text, pattern):
             said = f"No request holds it, but a hosted tool gave it in call {short_id(call.call_id)}."
-            return dataclasses.replace(
-                trace, verdict="dropped", conclusion=said, call_id=call.call_id, turn=call.turn
-            )
+            return replace(trace, verdict="dropped", conclusion=said, call_id=call.call_id, turn=call.turn)
     if last.user_id is None:
         return trace
-    for call in archive.calls(
-        Selection(user=last.user_id, until=last.started_at, limit=_OTHER_CALLS), bodies=False
-    ):
+    own = Selection(user=last.user_id, until=last.started_at, limit=_OTHER_CALLS)
+    for call in archive.calls(own, bodies=False):
         texts = [call.reply_text, *(part for m in call.messages[-2:] for part in (m.text, m.other_text))]
         if call.conversation_id != last.conversation_id and any(holds(one, pattern) for one in texts):
             said = (
                 f"Never sent here, but it stands in the same user's call {short_id(call.call_id)}. "
                 "Either that was another conversation, or the history was lost between the two."
             )
-            return dataclasses.replace(trace, conclusion=said)
+            return replace(trace, conclusion=said)
     return trace

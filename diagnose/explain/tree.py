@@ -5,15 +5,17 @@ It decides nothing. The tracker goes over the calls, and this puts the text to i
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tapeduck.diagnose.checks.context import Context
 from tapeduck.diagnose.explain.rows import repeated_rows
 from tapeduck.diagnose.findings import Finding
 from tapeduck.diagnose.link.forks import Relation
-from tapeduck.diagnose.link.node import UNSAID, Node, Role
-from tapeduck.diagnose.link.prompt import ASSISTANT, Key, Window, key_of
+from tapeduck.diagnose.link.node import ASSISTANT, UNSAID, Key, Node, Role, key_of
+from tapeduck.diagnose.link.prompt import Window, has_references
 from tapeduck.diagnose.offline import review_calls
 from tapeduck.diagnose.settings import CheckSettings
 from tapeduck.diagnose.tracker import Review
@@ -27,8 +29,7 @@ T = TypeVar("T")
 Cell = Literal["sent", "foreign", "reply", "quoted", "dropped", "summarised"]
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(Struct, frozen=True):
     key: Key
     role: str
     text: str | None
@@ -40,7 +41,7 @@ class Line:
     """Whether it came in with a leak from another conversation."""
     messages: tuple[Message, ...] = ()
     """The message, after silent ones that came with it, such as reasoning. Empty if no text was kept."""
-    answers: ToolUses = field(default_factory=dict)
+    answers: ToolUses = {}
     """The tool calls whose results it holds."""
     repeated: frozenset[int] = frozenset()
     """Where it quotes the history, the rows of `text` that earlier messages had."""
@@ -48,14 +49,11 @@ class Line:
     @property
     def new_text(self) -> str:
         """Without those rows."""
-        text = self.text or ""
-        if not self.repeated:
-            return text
-        return "\n".join(row for at, row in enumerate(text.split("\n")) if at not in self.repeated)
+        rows = enumerate((self.text or "").split("\n"))
+        return "\n".join(row for at, row in rows if at not in self.repeated)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Turn:
+class Turn(Struct, frozen=True, kw_only=True):
     """One call. Its messages are indexes in `Tree.lines`, and other calls indexes in `Tree.turns`."""
 
     call: Call
@@ -66,7 +64,7 @@ class Turn:
     thread: str = ""
     skipped: int | None = None
     """The turn that it goes on without."""
-    window: Window = field(default_factory=Window)
+    window: Window = Window()
     sent: tuple[int, ...]
     """In order. For a chained Responses request, also what the provider held."""
     reply: tuple[int, ...]
@@ -86,13 +84,8 @@ class Turn:
     is_partial: bool = False
     """Whether the model was given something whose text is not at hand."""
 
-    @property
-    def lost(self) -> tuple[int, ...]:
-        return self.dropped + self.replaced
 
-
-@dataclass(frozen=True)
-class Tree:
+class Tree(Struct, frozen=True):
     lines: Sequence[Line]
     turns: Sequence[Turn]
     """Oldest first."""
@@ -120,11 +113,8 @@ class Tree:
         columns: list[dict[int, Cell]] = []
         gone: dict[int, Cell] = {}
         for turn in (self.turns[at] for at in path):
-            gone |= (
-                dict.fromkeys(turn.lost, "summarised")
-                if turn.summary
-                else dict.fromkeys(turn.dropped, "dropped")
-            )
+            gone |= dict.fromkeys(turn.dropped, "dropped")
+            gone |= dict.fromkeys(turn.dropped + turn.replaced if turn.summary else (), "summarised")
             sent: dict[int, Cell] = {n: "foreign" if self.lines[n].is_foreign else "sent" for n in turn.sent}
             quoted: dict[int, Cell] = dict.fromkeys(turn.quoted, "quoted")
             columns.append(gone | quoted | sent | dict.fromkeys(turn.reply, "reply"))
@@ -225,7 +215,7 @@ class _Builder:
     def _with_transition(self, turn: Turn, context: Context, by_position: dict[int, int]) -> Turn:
         prompt, link, transition = context.prompt, context.link, context.transition
         summary, skipped, compaction = transition.summary, transition.fork.skipped, prompt.compaction
-        lost = {self._by_place[turn.parent].get(place) for loss in transition.losses for place in loss.places}
+        lost = {self._by_place[turn.parent].get(place) for _, places in transition.losses for place in places}
         kept = {*turn.sent, *turn.quoted}
         if turn.parent is not None and link.change.is_echoed:
             kept.update(set(self.turns[turn.parent].reply) - lost)  # it may have come back in another form
@@ -251,7 +241,7 @@ class _Builder:
             summary=tuple(by_position.get(at, turn.sent[-1]) for at in positions),
             summary_call_id=summary.writer.call_id if summary and summary.writer else None,
             unread=tuple(number for number in unread if self.lines[number].key.voice != SYSTEM),
-            is_partial=turn.is_partial or is_held_elsewhere or is_encrypted or prompt.has_references,
+            is_partial=turn.is_partial or is_held_elsewhere or is_encrypted or has_references(prompt.call),
         )
 
     def _sent(
@@ -283,10 +273,8 @@ class _Builder:
         sent = tuple(own.values())
         if is_chained and parent is not None:
             # The provider holds all that came before, but for the `instructions`.
-            held, lead = (
-                self._held(parent)[_has_instructions(self.turns[parent].call) :],
-                _has_instructions(call),
-            )
+            held = self._held(parent)[_has_instructions(self.turns[parent].call) :]
+            lead = _has_instructions(call)
             sent = sent[:lead] + tuple(number for number in held if number not in used) + sent[lead:]
         return sent, tuple(quoted), own
 

@@ -5,8 +5,10 @@ Whether a call had the fact is read from its text. Why it had not is read from i
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from tapeduck.diagnose.explain.tree import Tree, Turn
 from tapeduck.diagnose.findings import Finding
@@ -36,10 +38,10 @@ _FORKS: dict[Relation, tuple[str, str]] = {
 """The kind of finding that would make each a bug, and how it reads."""
 _STALE = ("race", "lost turn", "switch")
 _MOST_NAMED = 8
+_NO_ID = "With no conversation id, a call that lost all the history would not be seen here."
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(Struct, frozen=True):
     call_id: str
     turn: int | None
     roles: tuple[str, ...]
@@ -51,8 +53,7 @@ class Step:
     """False where some of what the model was given is not at hand."""
 
 
-@dataclass(frozen=True)
-class Lack:
+class Lack(Struct, frozen=True):
     """A call whose history should have had the fact."""
 
     call_id: str
@@ -62,8 +63,7 @@ class Lack:
     reason: str
 
 
-@dataclass(frozen=True, kw_only=True)
-class Trace:
+class Trace(Struct, frozen=True, kw_only=True):
     verdict: Verdict
     conclusion: str
     call_id: str
@@ -139,9 +139,8 @@ class _Search:
             before = sum(sizes[: turn.sent.index(holding[0])]) + offsets[holding[0]]
             depth = min(1.0, before / (sum(sizes) or 1))
         roles = tuple(lines[number].role for number in holding)
-        return Step(
-            turn.call.call_id, turn.call.turn, roles, depth, self._holds(turn.reply), not turn.is_partial
-        )
+        in_reply = self._holds(turn.reply)
+        return Step(turn.call.call_id, turn.call.turn, roles, depth, in_reply, is_read=not turn.is_partial)
 
     def _losses(self, first: int) -> dict[int, Trace]:
         """For each later call that lacked the fact, where its branch lost it."""
@@ -184,9 +183,8 @@ class _Search:
         old, new = path[max(start - 1, 0)].call.code_version, path[start].call.code_version
         proof = f" {finding.kind} at turn {path[start].call.turn}: {finding.detail}" if finding else ""
         if old and new and old != new:
-            return _dropped(
-                turn, "code_change", f" after the code changed from {old} to {new}.{proof}", finding
-            )
+            how = f" after the code changed from {old} to {new}.{proof}"
+            return _dropped(turn, "code_change", how, finding)
         if finding and finding.severity != "info":
             return _dropped(turn, "bug", f" by a bug.{proof}", finding)
         how = f" where the app changed or left out the message that held it.{proof}"
@@ -238,10 +236,8 @@ class _Search:
         said = [first.conclusion, *(f"{_first_sentence(loss.conclusion)}." for loss in others[:_MOST_NAMED])]
         without = [short_id(turns[at].call.call_id) for at in losses if not self._steps[at].roles]
         if len(without) > len(said):
-            more = " and more" if len(without) > _MOST_NAMED else ""
-            said.append(
-                f"{count_of(len(without), 'call')} lacked it: {', '.join(without[:_MOST_NAMED])}{more}."
-            )
+            named = ", ".join(without[:_MOST_NAMED]) + (" and more" if len(without) > _MOST_NAMED else "")
+            said.append(f"{count_of(len(without), 'call')} lacked it: {named}.")
         if self._steps[last].roles:
             said.append(f"It is back at {_name(turns[last])}.")
         lacking = [
@@ -252,19 +248,14 @@ class _Search:
 
     def _present(self, last: int, first: int) -> Trace:
         turns, step = self._tree.turns, self._steps[last]
-        turn, pressure = (
-            turns[last],
-            _finding([turns[at] for at in self._tree.path(last)], ["window_pressure"]),
-        )
-        doubts = []
+        turn, doubts = turns[last], []
+        pressure = _finding([turns[at] for at in self._tree.path(last)], ["window_pressure"])
         if self._end is None:
             unaware = [one for at, one in enumerate(turns) if at > first and self._may_need_it(at, last)]
             if unaware:
                 doubts.append(f"But {_name(unaware[-1])}, of a {unaware[-1].role}, was not given it.")
             if turn.call.inferred:
-                doubts.append(
-                    "With no conversation id, a call that lost all the history would not be seen here."
-                )
+                doubts.append(_NO_ID)
         ending = "so that call had it" if doubts else "so if the reply needed it, the model ignored it"
         if step.in_reply:
             ending = "and the reply uses it"
@@ -327,13 +318,8 @@ def _is_undecoded(turn: Turn) -> bool:
 def _is_bare(turn: Turn, last: Turn, tree: Tree) -> bool:
     """Whether it only asks the same model something new. A side call would quote the conversation."""
     texts, call = [text for number in turn.sent if (text := tree.lines[number].text)], turn.call
-    if (
-        len(texts) != 1
-        or turn.role != "side job"
-        or call.purpose
-        or call.inferred
-        or call.model != last.call.model
-    ):
+    is_unmarked = turn.role == "side job" and not (call.purpose or call.inferred)
+    if len(texts) != 1 or not is_unmarked or call.model != last.call.model:
         return False
     is_quoting = any(text in texts[0] for n in (*last.sent, *last.reply) if (text := tree.lines[n].text))
     return tree.lines[turn.sent[-1]].key.voice == USER and not is_quoting

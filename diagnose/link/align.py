@@ -6,8 +6,8 @@ from difflib import SequenceMatcher
 
 from msgspec import Struct
 
-from tapeduck.diagnose.link.node import UNSAID, Node
-from tapeduck.diagnose.link.prompt import ASSISTANT, Keys, Prompt
+from tapeduck.diagnose.link.node import UNSAID, Keys, Node, voice_at
+from tapeduck.diagnose.link.prompt import Prompt, has_references
 from tapeduck.wire.meaning import RESULT, USER
 
 Block = tuple[int, int, int]
@@ -29,7 +29,7 @@ class Gap(Struct, frozen=True, gc=False):
     """How many of the conversation's own messages stand before it."""
 
 
-class Alignment(Struct, frozen=True, kw_only=True, gc=False):
+class Alignment(Struct, frozen=True, gc=False):
     said: Keys
     """All that was said on the branch, the parent's reply included."""
     before: Keys
@@ -49,14 +49,10 @@ class Alignment(Struct, frozen=True, kw_only=True, gc=False):
         return self.gaps[-1].new
 
 
-def opening(prompt: Prompt) -> Alignment:
-    """The change of a request that continues nothing."""
-    gap = Gap([], list(range(len(prompt.keys))), 0, 0)
-    return Alignment(said=(), before=(), places=(), gaps=[gap], is_extension=True)
-
-
-def compare(parent: Node, prompt: Prompt) -> Alignment:
+def compare(parent: Node | None, prompt: Prompt) -> Alignment:
     keys, is_chained = prompt.keys, prompt.is_chained
+    if parent is None:
+        return Alignment((), (), (), [Gap([], list(range(len(keys))), 0, 0)], is_extension=True)
     reply = parent.reply if is_chained else _echo(parent, prompt)
     said = parent.said + reply
     before = said if parent.places is None else parent.sent + reply
@@ -66,9 +62,7 @@ def compare(parent: Node, prompt: Prompt) -> Alignment:
     if is_chained or keys[: len(before)] == before:
         start = 0 if is_chained else len(before)
         end = Gap([], list(range(start, len(keys))), start, len(before))
-        return Alignment(
-            said=said, before=before, places=places, gaps=[end], is_echoed=bool(reply), is_extension=True
-        )
+        return Alignment(said, before, places, [end], is_echoed=bool(reply), is_extension=True)
     return _differences(parent, prompt, said, before, places)
 
 
@@ -97,15 +91,13 @@ def common_start(old: Sequence[str], new: Sequence[str]) -> int:
 
 def is_beside_a_question(said: Keys, place: int) -> bool:
     """Whether a user message stands beside the real question, as context and reminders do."""
-    return said[place].voice == USER and (
-        (place > 0 and said[place - 1].voice in (USER, RESULT))
-        or (place + 1 < len(said) and said[place + 1].voice == USER)
-    )
+    is_beside = voice_at(said, place - 1) in (USER, RESULT) or voice_at(said, place + 1) == USER
+    return said[place].voice == USER and is_beside
 
 
 def _echo(parent: Node, prompt: Prompt) -> Keys:
     """The form in which the request holds the parent's reply, else the one in which it should."""
-    may_lack = parent.is_vague or prompt.has_references
+    may_lack = parent.is_vague or has_references(prompt.call)
     if len(parent.replies) > 1 or may_lack:
         # Where the parent's request is intact, its reply can only come after it.
         start = len(parent.sent) if prompt.keys[: len(parent.sent)] == parent.sent else 0
@@ -132,7 +124,7 @@ def _end_of(old: Sequence[str], new: Sequence[str], head: int) -> tuple[int, int
 
 
 def _differences(parent: Node, prompt: Prompt, said: Keys, before: Keys, known: Sequence[int]) -> Alignment:
-    keys, preamble = prompt.keys, parent.branch.preamble
+    keys, preamble = prompt.keys, parent.preamble
     places = [UNSAID] * len(keys)
     spots: list[tuple[range, range, int]] = []
     old_at = new_at = lead = 0
@@ -146,42 +138,29 @@ def _differences(parent: Node, prompt: Prompt, said: Keys, before: Keys, known: 
 
     missing = [at for lost, _, _ in spots for at in lost]
     unplaced = [at for _, new, _ in spots for at in new]
-    found = _moves(prompt, said, before, known, missing, unplaced, len(before) - len(parent.sent))
+    movable = [at for at in missing if known[at] == UNSAID or not is_beside_a_question(said, known[at])]
+    found = _moves(prompt, before, movable, unplaced, len(before) - len(parent.sent))
     for index, at in found.items():
         places[index] = known[at]
     settled = found.keys() | _restore(prompt, said, known, places, [i for i in unplaced if i not in found])
     gone = set(missing) - set(found.values())
-    gaps = [
-        Gap(
-            [known[at] for at in lost if at in gone and known[at] != UNSAID],
-            [index for index in new if index not in settled],
-            new.start,
-            lead,
-        )
-        for lost, new, lead in spots
-    ]
+    gaps = []
+    for old_spot, new_spot, lead in spots:
+        lost = [known[at] for at in old_spot if at in gone and known[at] != UNSAID]
+        gaps.append(Gap(lost, [index for index in new_spot if index not in settled], new_spot.start, lead))
     is_echoed = any(at not in gone for at in range(len(parent.sent), len(before)))
-    return Alignment(
-        said=said, before=before, places=places, gaps=gaps, moved=list(found), is_echoed=is_echoed
-    )
+    return Alignment(said, before, places, gaps, moved=list(found), is_echoed=is_echoed)
 
 
 def _moves(
-    prompt: Prompt,
-    said: Keys,
-    before: Keys,
-    known: Sequence[int],
-    missing: list[int],
-    unplaced: list[int],
-    replied: int,
+    prompt: Prompt, before: Keys, movable: list[int], unplaced: list[int], replied: int
 ) -> dict[int, int]:
     """Pairs messages that left one spot with those that turned up in another."""
     waiting = defaultdict(list)
-    for at in reversed(missing):
-        if known[at] == UNSAID or not is_beside_a_question(said, known[at]):
-            waiting[before[at]].append(at)
+    for at in reversed(movable):
+        waiting[before[at]].append(at)
     # Where the history shrank, a last "yes" is a new one, and not the old one that fell out.
-    stop = _answered(prompt)
+    stop = prompt.answered
     if len(prompt.keys) > len(before):
         # So are the results of the last reply's calls, however common they are.
         calls = sum(len(m.tool_call_ids) for m in prompt.messages[: prompt.closed][-max(replied, 1) :])
@@ -191,8 +170,7 @@ def _moves(
 
 def _restore(prompt: Prompt, said: Keys, known: Sequence[int], places: list[int], new: list[int]) -> set[int]:
     """Places the messages that the parent had left out and that are now back."""
-    stop = _answered(prompt)
-    new = [index for index in new if index < stop]
+    new = [index for index in new if index < prompt.answered]
     if not new:
         return set()
     wanted, taken = {prompt.keys[index] for index in new}, set(known)
@@ -207,9 +185,3 @@ def _restore(prompt: Prompt, said: Keys, known: Sequence[int], places: list[int]
             restored.add(index)
         ceiling = ceiling if places[index] == UNSAID else places[index]
     return restored
-
-
-def _answered(prompt: Prompt) -> int:
-    """How many messages come up to the last assistant message, even if nothing follows it."""
-    keys = prompt.keys
-    return len(keys) if keys and keys[-1].voice in ASSISTANT else prompt.closed

@@ -6,18 +6,19 @@ from msgspec import Struct
 
 from tapeduck.diagnose.link.index import Index
 from tapeduck.diagnose.link.linker import Link
-from tapeduck.diagnose.link.node import Node, are_alike
+from tapeduck.diagnose.link.node import Node
 from tapeduck.diagnose.link.prompt import Prompt
-from tapeduck.diagnose.link.ties import is_same_job
+from tapeduck.diagnose.link.quotes import are_alike
+from tapeduck.diagnose.link.ties import is_same_job, is_surely_same_job
 
 Relation = Literal[
     "opening", "next", "retry", "regeneration", "edit", "race", "lost turn", "switch", "restart", "side"
 ]
 """A `switch` goes back to another branch. A `restart` has none of a named conversation's history."""
 
-FORK_LAPSE = 2
+_LAPSE = 2
 """What one lost turn or one restart counts."""
-HABIT = 2 * FORK_LAPSE
+HABIT = 2 * _LAPSE
 """From so many lapses on, the app is blamed rather than the user."""
 _SAME_OPENING = 0.85
 _TERSE = 2
@@ -35,83 +36,66 @@ class Fork(Struct, frozen=True, gc=False):
     lapses: int = 0
     """The conversation's sum so far. A user may leave a turn behind now and then, but a bug recurs."""
 
+    @property
+    def rival(self) -> Node | None:
+        return self.skipped if self.relation == "race" else None
 
-def fork_of(prompt: Prompt, link: Link, words: bytes, index: Index) -> Fork:
+
+def fork_of(prompt: Prompt, link: Link, index: Index) -> Fork:
     parent, latest = link.parent, None
-    if link.is_aside:
-        return Fork("side")
     if link.role == "main" and (parent or prompt.named) and (prompt.is_question or prompt.assembly):
-        turns = (node for node in index.turns(link.conversation) if node.ended <= prompt.started)
-        latest = next((node for node in turns if node.branch.thread == link.thread), None)
+        turns = (node for node in index.turns(link.conversation, None) if node.ended <= prompt.started)
+        latest = next((node for node in turns if node.thread == link.thread), None)
     before = link.forgotten or latest or parent
-    lapses = before.branch.lapses if before else 0
-    relation, skipped = _relation(prompt, link, latest, words)
+    lapses = before.lapses if before else 0
+    relation, skipped = _relation(prompt, link, latest)
     if link.forgotten:
-        lapses += FORK_LAPSE
+        lapses += _LAPSE
     elif parent and skipped and relation in ("lost turn", "switch") and _is_one_users(prompt, link, lapses):
         is_long = skipped.questions - parent.questions > 1
-        lapses += FORK_LAPSE + is_long if relation == "lost turn" else 1
+        lapses += _LAPSE + is_long if relation == "lost turn" else 1
     return Fork("side" if link.role != "main" and relation != "race" else relation, latest, skipped, lapses)
 
 
-def same_job_siblings(prompt: Prompt, link: Link) -> list[Node]:
-    """Those with the same options too, so that neither they nor the request are a side call."""
-    setup, usual = prompt.setup, link.parent.branch.is_usual if link.parent else lambda _: False
-    return [
-        node
-        for node in link.siblings
-        if node.branch.setup.is_like(setup)
-        or (usual(node.branch.setup) and usual(setup))
-        or (node.branch.setup.has_options_of(setup) and node.branch.lead == prompt.lead)
-    ]
+def answered_siblings(prompt: Prompt, link: Link) -> list[Node]:
+    """Those of the same job with the same options, so that neither they nor the request are a side call."""
+    usual = link.parent.is_usual if link.parent and link.parent.is_usual(prompt.setup) else lambda _: False
+    answered, setup = [node for node in link.siblings if node.is_ok], prompt.setup
+    return [n for n in answered if n.setup.is_like(setup) or is_surely_same_job(prompt, n) or usual(n.setup)]
 
 
-def _relation(prompt: Prompt, link: Link, latest: Node | None, words: bytes) -> tuple[Relation, Node | None]:
-    parent, asked = link.parent, prompt.keys[-max(len(link.change.added), 1) :]
+def _relation(prompt: Prompt, link: Link, latest: Node | None) -> tuple[Relation, Node | None]:
+    parent, words = link.parent, prompt.words
     if link.forgotten:
-        return "edit" if _resembles_the_opening(prompt, words, link.forgotten) else "restart", link.forgotten
-    if twin := next((node for node in link.siblings if node.sent[-len(asked) :] == asked), None):
-        if not twin.is_ok or prompt.call.retry_count:
-            return "retry", None
-        if not _rival(prompt, link):
-            return "regeneration", None
-    if parent is None:
-        return "opening", None
+        return "edit" if _resembles_the_opening(prompt, link.forgotten) else "restart", link.forgotten
     if not link.siblings:
-        return ("switch", latest) if latest and _is_skipped(latest, parent, prompt) else ("next", None)
-    if rival := _rival(prompt, link):
-        return "race", rival
+        is_switch = parent and latest and _is_skipped(latest, parent, prompt)
+        return ("switch", latest) if is_switch else ("next" if parent else "opening", None)
+    answered, asked = answered_siblings(prompt, link), prompt.keys[-max(len(link.change.added), 1) :]
+    twin = next((node for node in link.siblings if node.sent[-len(asked) :] == asked), None)
+    if twin and (not twin.is_ok or prompt.call.retry_count):
+        return "retry", None
+    for node in answered if parent and prompt.call.outcome == "ok" else ():
+        if node.started < prompt.ended and prompt.started < node.ended and not prompt.asks_as(node):
+            return "race", node
+    if twin or parent is None:
+        return "regeneration" if twin else "opening", None
     if not any(node.is_ok for node in link.siblings):
         return "retry", None
-    answered = [node for node in same_job_siblings(prompt, link) if node.is_ok and node.words]
-    if not (answered and words and latest) or any(_may_be_edited(words, node.words) for node in answered):
+    worded = [node for node in answered if node.words]
+    is_edit = any(max(len(words), len(n.words)) <= _TERSE or are_alike(words, n.words) for n in worded)
+    if is_edit or not (worded and words and latest):
         return "edit", None
-    skipped = latest if latest.questions > parent.questions else answered[0]
-    return (
-        ("lost turn", skipped) if skipped.questions - parent.questions <= _FURTHEST_LOST else ("edit", None)
-    )
+    skipped = latest if latest.questions > parent.questions else worded[0]
+    is_near = skipped.questions - parent.questions <= _FURTHEST_LOST
+    return ("lost turn", skipped) if is_near else ("edit", None)
 
 
-def _may_be_edited(words: bytes, old: bytes) -> bool:
-    return max(len(words), len(old)) <= _TERSE or are_alike(words, old)
-
-
-def _resembles_the_opening(prompt: Prompt, words: bytes, last: Node) -> bool:
+def _resembles_the_opening(prompt: Prompt, last: Node) -> bool:
     """As an edit of the first message would. A template makes all openings alike, so not for ever."""
-    if not (words and last.branch.opening_words):
-        return not last.branch.lapses and prompt.call.tier != "full"
-    return last.branch.lapses < HABIT and are_alike(words, last.branch.opening_words, _SAME_OPENING)
-
-
-def _rival(prompt: Prompt, link: Link) -> Node | None:
-    """A sibling that answered another question at the same time."""
-    if link.parent is None or prompt.call.outcome != "ok":
-        return None
-    for node in same_job_siblings(prompt, link):
-        overlaps = node.started < prompt.ended and prompt.started < node.ended
-        if overlaps and node.is_ok and node.sent[-1:] != prompt.keys[-1:]:
-            return node
-    return None
+    if not (prompt.words and last.opening_words):
+        return not last.lapses and prompt.call.tier != "full"
+    return last.lapses < HABIT and are_alike(prompt.words, last.opening_words, _SAME_OPENING)
 
 
 def _is_skipped(latest: Node, parent: Node, prompt: Prompt) -> bool:

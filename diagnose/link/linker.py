@@ -7,35 +7,26 @@ conversation needs evidence, since strangers say the same things.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import islice
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tapeduck.diagnose.link.align import Alignment, compare, opening
+from tapeduck.diagnose.link import marks
+from tapeduck.diagnose.link.align import Alignment, compare
+from tapeduck.diagnose.link.echoes import spelled_out, with_filled_defaults
 from tapeduck.diagnose.link.evidence import ENOUGH, SURE, weigh
-from tapeduck.diagnose.link.index import Index
-from tapeduck.diagnose.link.marks import (
-    TIP_LENGTH,
-    failure_mark,
-    home_mark,
-    mark_of,
-    message_mark,
-    scope_of,
-    summary_marks,
-    tip_mark,
-    tool_call_mark,
-)
-from tapeduck.diagnose.link.node import UNSAID, Node, Role
-from tapeduck.diagnose.link.prompt import ASSISTANT, Key, Prompt, Setup, client_thread, names_a_summary
+from tapeduck.diagnose.link.index import CANDIDATES, Index
+from tapeduck.diagnose.link.node import ASSISTANT, UNSAID, Key, Node, Role, telling
+from tapeduck.diagnose.link.prompt import Prompt, client_thread, names_a_summary
+from tapeduck.wire.jsontext import as_text
 from tapeduck.wire.meaning import RESULT, USER
 
-_CANDIDATES = 6
 _LATE_PROBES, _EARLY_PROBES = 8, 3
+_SUMMARY_MESSAGES, _SUMMARY_PASSAGES = 4, 24
 _RETRY_MS = 10 * 60 * 1000
 
 
-class Link(Struct, frozen=True, kw_only=True, gc=False):
+class Link(Struct, frozen=True, gc=False):
     parent: Node | None
     change: Alignment
     conversation: str | None
@@ -58,265 +49,234 @@ class Link(Struct, frozen=True, kw_only=True, gc=False):
 
 
 class Linker:
-    def __init__(self, index: Index) -> None:
-        self._index = index
+    def __init__(self, prompt: Prompt, index: Index) -> None:
+        self._prompt, self._index = prompt, index
 
-    def extension(self, prompt: Prompt, named: str | None) -> Link | None:
-        """The usual cases, which take one look-up. `named` is the conversation that the call itself names."""
+    def find(self) -> Link:
+        prompt, index = self._prompt, self._index
         if prompt.is_chained:
-            return self._follow_chain(prompt, named)
-        scope = scope_of(named, prompt.call.user_id)
+            return self._follow_chain()
         # A call that failed has used up its parent, but a stranger who opened alike may still be waiting.
-        is_common = not named and prompt.closed <= TIP_LENGTH
+        is_common = not prompt.named and prompt.closed <= marks.TIP_LENGTH
         first, second = (self._retry, self._extension) if is_common else (self._extension, self._retry)
-        return first(prompt, named, scope) or second(prompt, named, scope)
+        if link := first() or second():
+            return link
+        last = prompt.quoted if prompt.pasted else spelled_out(prompt, index)
+        link = self._under(last, last.conversation) if last else self._search() or self._afresh()
+        parent = link.parent and with_filled_defaults(link.parent, prompt, link.change, index)
+        return self._under(parent, link.conversation, is_sure=link.is_sure) if parent else link
 
-    def search(self, prompt: Prompt, named: str | None) -> Link:
-        return self._search(prompt, named) or self._afresh(prompt, named)
+    def as_stored(self) -> Link:
+        """The link that the call has, which is nearly always the one that is found again."""
+        prompt, found = self._prompt, self.find()
+        home, parent_id = prompt.call.conversation_id, prompt.call.parent_call_id
+        if parent_id == (found.parent and found.parent.call_id) and found.conversation in (home, None):
+            return replace(found, conversation=home)
+        parent = self._index.find(home, parent_id)
+        is_sure = bool(prompt.named) or prompt.is_chained or (parent is not None and len(parent.said) > 2)
+        return self._under(parent, home, is_sure=is_sure)
 
-    def under(self, parent: Node | None, prompt: Prompt, home: str | None, *, is_sure: bool = True) -> Link:
-        """The link to a given parent in the conversation `home`."""
-        return Link(
-            parent=parent,
-            change=compare(parent, prompt) if parent else opening(prompt),
-            conversation=home,
-            siblings=self._index.children(home, parent) if home else (),
-            is_sure=is_sure,
-        )
+    def _under(self, parent: Node | None, home: str | None, *, is_sure: bool = True) -> Link:
+        siblings = self._index.children(parent, home) if home else ()
+        return Link(parent, compare(parent, self._prompt), home, siblings, is_sure)
 
-    def _follow_chain(self, prompt: Prompt, named: str | None) -> Link:
-        if previous := prompt.call.previous_response_id:
-            found = [self._index.node(number) for number in self._index.filed_under(mark_of(previous), 1)]
+    def _beside(self, sibling: Node) -> Link:
+        return self._under(self._index.parent(sibling), sibling.conversation)
+
+    def _follow_chain(self) -> Link:
+        named = self._prompt.named
+        if previous := self._prompt.call.previous_response_id:
+            found = self._index.marked(marks.mark_of(previous), 1)
         else:
-            found = [
-                node for node in self._index.latest(named, _CANDIDATES) if node.is_ok and not node.is_aside
-            ]
-        parent = next((node for node in found if named in (None, node.branch.conversation)), None)
-        parent = parent or next((node for node in found if node.branch.inferred), None)
-        link = self.under(parent, prompt, named or (parent.branch.conversation if parent else None))
+            found = [node for node in self._index.latest(named) if node.is_ok and not node.is_aside]
+        parent = next((node for node in found if named in (None, node.conversation) or node.inferred), None)
+        link = self._under(parent, named or (parent.conversation if parent else None))
         return replace(link, borrowed=found[0]) if found and parent is None else link
 
-    def _retry(self, prompt: Prompt, named: str | None, scope: str) -> Link | None:
+    def _retry(self) -> Link | None:
         """Another try at a question that failed is the same turn."""
-        mark = failure_mark(scope, prompt.keys[: prompt.closed + 1])
-        for node in self._index.marked(mark, _CANDIDATES):
-            is_same = node.sent[: prompt.closed + 1] == prompt.keys[: prompt.closed + 1]
-            is_alike = _is_recent(node, prompt) and node.branch.setup.is_like(prompt.setup)
-            if is_same and (named or node.parent or is_alike):
+        prompt, index = self._prompt, self._index
+        mark, stop = marks.failure_mark(prompt), prompt.closed + 1
+        for node in index.marked(mark):
+            is_alike = prompt.since(node) < _RETRY_MS and node.setup.is_like(prompt.setup)
+            if node.sent[:stop] == prompt.keys[:stop] and (prompt.named or node.parent or is_alike):
                 if prompt.call.purpose is None:
-                    self._index.unfile(mark, node.id)
-                return self._beside(node, prompt)
-        if prompt.call.retry_count and prompt.keys and not named:
+                    index.marks.remove(mark, node.id)
+                return self._beside(node)
+        if prompt.call.retry_count and prompt.keys and not prompt.named:
             # The first try succeeded, but its answer never reached the app.
-            for node in map(
-                self._index.node, self._index.filed_under(message_mark(prompt.keys[-1]), _CANDIDATES)
-            ):
-                if _is_twin(node, prompt) and _is_recent(node, prompt) and not self._index.has_child(node):
-                    return self._beside(node, prompt)
+            for node in index.marked(marks.message_mark(prompt.keys[-1])):
+                if _is_twin(node, prompt) and prompt.since(node) < _RETRY_MS and not index.child(node):
+                    return self._beside(node)
         return None
 
-    def _extension(self, prompt: Prompt, named: str | None, scope: str) -> Link | None:
+    def _extension(self) -> Link | None:
+        prompt, named = self._prompt, self._prompt.named
         if not prompt.closed:
             return None
-        fitting: list[tuple[Node, Alignment]] = []
-        tips = self._index.filed_under(
-            tip_mark(scope, prompt.keys[: prompt.closed]), 1 if named else _CANDIDATES
-        )
-        for node in list(map(self._index.node, tips)) or self._callers(prompt, named):
-            if node.has_purpose and not prompt.call.purpose:
-                continue
+        mark = marks.tip_mark(named, prompt.call.user_id, prompt.keys[: prompt.closed])
+        tips = self._index.marked(mark, 1 if named else CANDIDATES) or self._callers()
+        fitting = []
+        for node in tips:
             change = compare(node, prompt)
-            if change.is_echoed and (named or not any(gap.new for gap in change.gaps[:-1])):
-                fitting.append((node, change))
-        if not fitting:
-            return None
-        node, change = max(fitting, key=lambda fit: _tip_rank(fit, prompt))
-        is_sure = bool(named) or len(fitting) == 1
-        return Link(parent=node, change=change, conversation=node.branch.conversation, is_sure=is_sure)
+            fits = change.is_echoed and (named or not any(gap.new for gap in change.gaps[:-1]))
+            if fits and (prompt.call.purpose or not node.has_purpose):
+                fitting.append(Link(node, change, node.conversation))
+        if len(fitting) < 2:
+            return next(iter(fitting), None)
+        return replace(max(fitting, key=lambda link: _tip_rank(link, prompt)), is_sure=False)
 
-    def _callers(self, prompt: Prompt, named: str | None) -> list[Node]:
+    def _callers(self) -> list[Node]:
         """A very short history may hold nothing but a tool call that strangers make too."""
-        made = prompt.messages[prompt.closed - 1].tool_call_ids
-        if named or not made or prompt.closed >= TIP_LENGTH:
+        prompt, at = self._prompt, self._prompt.closed - 1
+        made = prompt.messages[at].tool_call_ids
+        if prompt.named or not made or prompt.closed >= marks.TIP_LENGTH:
             return []
-        found = self._index.filed_under(tool_call_mark(prompt.keys[prompt.closed - 1], made[-1]), _CANDIDATES)
-        own = [n for n in map(self._index.node, found) if may_be_same(n.branch.user, prompt.call.user_id)]
-        return [node for node in own if not self._index.has_child(node)]
+        found = self._index.marked(marks.tool_call_mark(prompt.keys[at], made[-1]))
+        return [node for node in found if prompt.may_be_user_of(node) and not self._index.child(node)]
 
-    def _search(self, prompt: Prompt, named: str | None) -> Link | None:
-        homes, candidates = self._candidates(prompt, named)
-        best: tuple[tuple[bool, float, int], Node] | None = None
+    def _search(self) -> Link | None:
+        prompt, index, named = self._prompt, self._index, self._prompt.named
+        homes, candidates = self._candidates()
+        ranked: list[tuple[bool, float, int]] = []
         for nodes in candidates:
-            for twin in nodes:
-                if _is_twin(twin, prompt) and (named or twin.parent):
-                    return self._beside(twin, prompt)
+            twins = (node for node in nodes if _is_twin(node, prompt) and (named or node.parent))
+            if twin := next(twins, None):
+                return self._beside(twin)
             if fit := _best_fit(nodes, prompt):
                 node, change = fit
-                if named and not change.is_echoed and self._index.has_child(node):
+                if named and not change.is_echoed and index.child(node):
                     # Only the start is left, as under a window that pins it.
                     node = max(nodes, key=lambda other: (other.is_ok, other.id))
-                weight = SURE if named else weigh(node, change, prompt, homes, self._index.has_child(node))
-                is_own = may_be_same(node.branch.user, prompt.call.user_id)
-                rank = (is_own, weight, node.id)
-                if weight >= (ENOUGH if is_own else SURE) and (best is None or rank > best[0]):
-                    best = rank, node
-        if best is None:
+                weight = SURE if named else weigh(node, change, prompt, homes, bool(index.child(node)))
+                if weight >= (ENOUGH if prompt.may_be_user_of(node) else SURE):
+                    ranked.append((prompt.may_be_user_of(node), weight, node.id))
+        if not ranked:
             return None
-        (_, weight, _), node = best
-        return self.under(node, prompt, node.branch.conversation, is_sure=weight >= SURE)
+        _, weight, number = max(ranked)
+        return self._under(index.node(number), index.node(number).conversation, is_sure=weight >= SURE)
 
-    def _candidates(self, prompt: Prompt, named: str | None) -> tuple[dict[str, int], list[list[Node]]]:
+    def _candidates(self) -> tuple[dict[Key, int], list[list[Node]]]:
         """How many conversations have said each probed message, and the likely calls of each conversation."""
-        keys = [key for key in prompt.keys[:-1] if key.voice == USER or key.voice in ASSISTANT]
-        if prompt.keys and prompt.keys[-1].voice in ASSISTANT:
-            keys.append(prompt.keys[-1])
-        homes: dict[str, int] = {}
+        prompt, index, named = self._prompt, self._index, self._prompt.named
+        past = prompt.keys[:-1] if prompt.is_question else prompt.keys
+        keys = [key for key in past if key.voice == USER or key.voice in ASSISTANT]
+        homes: dict[Key, int] = {}
         numbers: set[int] = set()
-        own = home_mark(named) if named else None
         for key in dict.fromkeys([*reversed(keys[-_LATE_PROBES:]), *keys[:_EARLY_PROBES]]):
-            sayers = self._index.filed_under(message_mark(key), _CANDIDATES)
-            found = list(zip(sayers, self._index.homes(sayers), strict=True))
-            homes[key] = len({home for _, home in found})
+            sayers = list(map(index.outline, index.marks.latest(marks.message_mark(key), CANDIDATES)))
+            homes[key] = len({node.conversation for node in sayers})
             if named or homes[key] <= 2 or len(homes) <= 2:
-                numbers.update(number for number, home in found if own in (None, home))
+                numbers.update(node.id for node in sayers if named in (None, node.conversation))
         groups: dict[str | None, dict[int, Node]] = defaultdict(dict, {named: {}} if named else {})
-        for node in map(self._index.node, sorted(numbers)):
-            if _is_open_to(node, prompt) and named in (None, node.branch.conversation):
-                groups[node.branch.conversation][node.id] = node
+        for node in map(index.node, sorted(numbers)):
+            if _is_open_to(node, prompt):
+                groups[node.conversation][node.id] = node
         for conversation, nodes in groups.items():
-            latest = [
-                node for node in self._index.latest(conversation, _CANDIDATES) if _is_open_to(node, prompt)
-            ]
-            nodes |= {node.id: node for node in [*latest, *self._edited(latest, prompt)]}
+            latest = [node for node in index.latest(conversation) if _is_open_to(node, prompt)]
+            nodes |= {node.id: node for node in [*latest, *self._edited(latest)]}
         return homes, [list(nodes.values()) for nodes in groups.values()]
 
-    def _edited(self, latest: Sequence[Node], prompt: Prompt) -> Iterable[Node]:
+    def _edited(self, latest: Sequence[Node]) -> list[Node]:
         """The call at which an edit far back leaves its branch, however common the messages there are."""
-        node = next(iter(latest), None)
-        if node and prompt.closed and node.said[: prompt.closed] == prompt.keys[: prompt.closed]:
-            while node and len(node.said) >= prompt.closed:
-                node = self._index.parent(node)
-            yield from [node] if node else []
+        past = self._prompt.keys[: self._prompt.closed]
+        if not (latest and past and latest[0].said[: len(past)] == past):
+            return []
+        return next(([node] for node in self._index.ancestry(latest[0]) if len(node.said) < len(past)), [])
 
-    def _afresh(self, prompt: Prompt, named: str | None) -> Link:
+    def _afresh(self) -> Link:
         """No message ties the request to a call: it is an opening, or all before it became a summary."""
-        last = self._summarised(prompt)
-        if last or named is None:
-            return self.under(last, prompt, last.branch.conversation if last else None)
-        setup = prompt.setup
-        has_summary = (
-            prompt.window.summarises or "summary_call_id" in prompt.assembly or bool(prompt.compaction)
-        )
-        recent = list(islice(self._index.turns(named), _CANDIDATES))
-        for last in recent:
-            old = last.branch.setup
-            has_prompt = setup.has_prompt_of(old) or (
-                last is recent[0] and not has_summary and _fills_the_template(prompt, last)
-            )
-            is_same_agent = setup.has_options_of(old) and (has_prompt or has_summary)
-            if not (last.is_ok and is_same_agent and last.ended <= prompt.started):
-                continue
-            if not (has_prompt and _is_bare(prompt, setup, last) and prompt.window.branching):
-                return self.under(last, prompt, named)
-            return Link(parent=None, change=opening(prompt), conversation=named, forgotten=last)
-        return self.under(None, prompt, named)
+        prompt, setup, named = self._prompt, self._prompt.setup, self._prompt.named
+        if last := self._summarised():
+            return self._under(last, last.conversation)
+        declares_a_summary = prompt.window.summarises or "summary_call_id" in prompt.assembly
+        for age, last in enumerate(self._index.turns(named)):
+            has_summary = declares_a_summary or prompt.compaction
+            is_refilled = age == 0 and not has_summary and _fills_the_template(prompt, last)
+            has_prompt = is_refilled or setup.has_prompt_of(last.setup)
+            is_same_agent = setup.has_options_of(last.setup) and (has_prompt or has_summary)
+            if last.is_ok and is_same_agent and last.ended <= prompt.started:
+                if has_prompt and _is_bare(prompt, last) and prompt.window.branching:
+                    return Link(None, compare(None, prompt), named, forgotten=last)
+                return self._under(last, named)
+        return self._under(None, named)
 
-    def _summarised(self, prompt: Prompt) -> Node | None:
+    def _summarised(self) -> Node | None:
         """The last turn of the conversation whose summary the request holds."""
-        index = self._index
-        for mark in sorted(index.in_use(list(summary_marks(prompt)))):
-            for writer in index.marked(mark, _CANDIDATES):
-                home = writer.branch.conversation
-                if not writer.branch.is_side or prompt.named not in (None, home):
+        prompt, index = self._prompt, self._index
+        for mark in sorted(index.marks.in_use(_summary_marks(prompt))):
+            for writer in index.marked(mark):
+                if not writer.is_side or prompt.named not in (None, writer.conversation):
                     continue
-                last = next((node for node in index.turns(home) if node.is_ok), None)
+                last = next((node for node in index.turns(writer.conversation) if node.is_ok), None)
                 # Once a turn has followed the summary, another request with it is a recollection.
-                if (
-                    last is None
-                    or last.id > writer.id
-                    or not may_be_same(last.branch.user, prompt.call.user_id)
-                ):
+                if last is None or last.id > writer.id or not prompt.may_be_user_of(last):
                     continue
                 has_read = writer.has_purpose or any(key.voice in ASSISTANT for key in writer.given)
-                is_writer = writer.branch.setup.is_like(prompt.setup) and not last.branch.setup.is_like(
-                    prompt.setup
-                )
-                if has_read and not is_writer and last.branch.setup.has_options_of(prompt.setup):
+                is_writer = writer.setup.is_like(prompt.setup) and not last.setup.is_like(prompt.setup)
+                if has_read and not is_writer and last.setup.has_options_of(prompt.setup):
                     return last
         return None
 
-    def _beside(self, sibling: Node, prompt: Prompt) -> Link:
-        return self.under(self._index.parent(sibling), prompt, sibling.branch.conversation)
+
+def _summary_marks(prompt: Prompt) -> list[int]:
+    """Those of the side calls whose reply an opening request may hold."""
+    early = prompt.call.messages[:-1][:_SUMMARY_MESSAGES] if prompt.closed <= _SUMMARY_MESSAGES else ()
+    found = [marks.replied_mark(one) for m in early for one in telling(m.fingerprints)][-_SUMMARY_PASSAGES:]
+    if call_id := as_text(prompt.assembly.get("summary_call_id")):
+        found.append(marks.mark_of(call_id))
+    if compaction := prompt.compaction:
+        found.append(marks.message_mark(compaction.hash))
+    return found
 
 
-def may_be_same(user: str | None, other: str | None) -> bool:
-    return user is None or other is None or user == other
-
-
-def _is_recent(node: Node, prompt: Prompt) -> bool:
-    return prompt.started - node.ended < _RETRY_MS
-
-
-def _is_bare(prompt: Prompt, setup: Setup, last: Node) -> bool:
+def _is_bare(prompt: Prompt, last: Node) -> bool:
     """Whether the request looks like the opening of `last`, with another question and no summary."""
-    old = last.branch.setup
-    is_short = len(prompt.keys) <= last.branch.preamble + 1 and len(setup.system) <= len(old.system)
-    return is_short and not prompt.compaction and not any(key.voice == RESULT for key in prompt.keys[-1:])
+    is_short = len(prompt.keys) <= last.preamble + 1 and len(prompt.setup.system) <= len(last.setup.system)
+    return is_short and not prompt.compaction and prompt.last_voice != RESULT
 
 
 def _fills_the_template(prompt: Prompt, last: Node) -> bool:
     """Whether the system prompt opens like the last one, with other context in it that is no summary."""
-    if not (prompt.system and last.branch.setup.system and prompt.lead == last.branch.lead):
-        return False
-    is_other_job = last.sent[-1:] == prompt.keys[-1:]
-    return not (is_other_job or names_a_summary([prompt.call.messages[0].text]))
+    opens_alike = bool(prompt.setup.system and last.setup.system) and prompt.lead == last.lead
+    return opens_alike and not (prompt.asks_as(last) or names_a_summary(prompt.call.messages[:1]))
 
 
 def _is_open_to(node: Node, prompt: Prompt) -> bool:
     """Another job that is only sent a side call's reply, such as a summary, does not continue it."""
-    branch = node.branch
-    if not branch.is_side or node.is_aside:
+    if not node.is_side or node.is_aside:
         return not node.is_aside
-    is_own = branch.setup.has_prompt_of(prompt.setup) or branch.lead == prompt.lead
+    is_own = node.setup.has_prompt_of(prompt.setup) or node.lead == prompt.lead
     return is_own or any(key in prompt.keys[:-1] for key in node.sent[-1:])
 
 
 def _is_twin(node: Node, prompt: Prompt) -> bool:
-    is_same = node.sent == prompt.keys and may_be_same(node.branch.user, prompt.call.user_id)
-    return is_same and _is_open_to(node, prompt)
+    return node.sent == prompt.keys and prompt.may_be_user_of(node) and _is_open_to(node, prompt)
 
 
-def _tip_rank(fit: tuple[Node, Alignment], prompt: Prompt) -> tuple[bool, ...]:
-    node, change = fit
-    setup = node.branch.setup
-    has_ended = node.ended <= prompt.started
-    is_own = client_thread(node.branch.thread) == prompt.client_thread
-    return (
-        is_own,
-        change.is_extension,
-        setup.system == prompt.system,
-        has_ended,
-        setup.model == prompt.call.model,
-    )
+def _tip_rank(link: Link, prompt: Prompt) -> tuple[bool, ...]:
+    node = link.parent
+    assert node
+    is_own, has_ended = client_thread(node.thread) == prompt.client_thread, node.ended <= prompt.started
+    has_prompt, has_model = node.setup.system == prompt.setup.system, node.setup.model == prompt.call.model
+    return is_own, link.change.is_extension, has_prompt, has_ended, has_model
 
 
 def _best_fit(nodes: Iterable[Node], prompt: Prompt) -> tuple[Node, Alignment] | None:
     """The call that accounts for most of the request, with the fewest oddities."""
-    wanted = Counter(prompt.keys)
+    wanted, ending = Counter(prompt.keys), [key.words for key in prompt.keys[-2:]]
     bounds = [(sum(map(wanted.__getitem__, wanted.keys() & _heard(node))), node.id, node) for node in nodes]
     best: tuple[tuple[int, bool, int, bool], Node, Alignment] | None = None
     for bound, _, node in sorted(bounds, reverse=True):
         if bound == 0 or (best and bound < best[0][0]):
             break
         change = compare(node, prompt)
-        if _is_continued(node, change, prompt):
+        if change.is_echoed or _goes_on_without_the_reply(node, change, prompt):
             oddities = len(change.moved) + sum(len(gap.lost) for gap in change.gaps)
             known = len(prompt.keys) - sum(len(gap.new) for gap in change.gaps)
             # The other agents of a group chat are sent the reply as a user's message.
-            has_reply = change.is_echoed or any(
-                k.words == r.words for k in prompt.keys[-2:] for r in node.reply
-            )
-            rank = (known, has_reply, -oddities, node.branch.setup.is_like(prompt.setup))
+            has_reply = change.is_echoed or any(key.words in ending for key in node.reply)
+            rank = (known, has_reply, -oddities, node.setup.is_like(prompt.setup))
             if best is None or rank > best[0]:
                 best = rank, node, change
     return best and best[1:]
@@ -327,13 +287,9 @@ def _heard(node: Node) -> list[Key]:
     return [*node.said, *unsaid, *(key for form in node.replies for key in form)]
 
 
-def _is_continued(node: Node, change: Alignment, prompt: Prompt) -> bool:
-    """Whether the request holds the call's reply, or goes on from its question without it."""
-    if change.is_echoed:
-        return True
-    end = change.gaps[-1]
+def _goes_on_without_the_reply(node: Node, change: Alignment, prompt: Prompt) -> bool:
     asked = node.sent_places[-1] if node.sent else UNSAID
-    if not end.new or asked == UNSAID or asked not in change.places:
+    if not change.added or asked == UNSAID or asked not in change.places:
         return False
-    following = prompt.keys[end.new[0]]
-    return following != node.sent[-1] and (node.is_ok or following[0] in ASSISTANT)
+    following = prompt.keys[change.added[0]]
+    return following != node.sent[-1] and (node.is_ok or following.voice in ASSISTANT)

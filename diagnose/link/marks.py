@@ -1,16 +1,12 @@
 """The marks under which the index files a call, and by which a later request looks for it."""
 
-from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import blake2b
 
-from tapeduck.diagnose.link.prompt import Keys, Prompt
-from tapeduck.wire.jsontext import as_text
-from tapeduck.wire.passages import TELLING
+from tapeduck.diagnose.link.node import Keys
+from tapeduck.diagnose.link.prompt import Prompt
 
 TIP_LENGTH = 4
-_SUMMARY_PASSAGES = 24
-_SUMMARY_MESSAGES = 4
 
 
 def mark_of(*parts: str) -> int:
@@ -30,19 +26,14 @@ def side_mark(conversation: str | None) -> int:
     return home_mark(conversation) ^ 1
 
 
-def scope_of(named: str | None, user: str | None) -> str:
-    """Keeps the many conversations that open alike from crowding one mark."""
-    return f"c{named}" if named else f"u{user or ''}"
+def tip_mark(named: str | None, user: str | None, keys: Keys) -> int:
+    """Of a call with no child yet, by how its request and reply end. Its owner keeps like openings apart."""
+    return mark_of(f"c{named}" if named else f"u{user or ''}", *keys[-TIP_LENGTH:])
 
 
-def tip_mark(scope: str, keys: Keys) -> int:
-    """Of a call that has no child yet, by how its request and reply end."""
-    return mark_of(scope, *keys[-TIP_LENGTH:])
-
-
-def failure_mark(scope: str, keys: Keys) -> int:
+def failure_mark(prompt: Prompt) -> int:
     """Of a failed call that has not been tried again, by its history up to the first open message."""
-    return mark_of("failed", scope, *keys[-TIP_LENGTH:])
+    return ~tip_mark(prompt.named, prompt.call.user_id, prompt.keys[: prompt.closed + 1])
 
 
 def message_mark(key: str) -> int:
@@ -58,20 +49,6 @@ def tool_call_mark(key: str, call_id: str) -> int:
 def example_mark(key: str) -> int:
     """Of a call that opened with this reply from another conversation."""
     return mark_of("example", key)
-
-
-def summary_marks(prompt: Prompt) -> Iterator[int]:
-    """Those of the side calls whose reply an opening request may hold."""
-    if call_id := as_text(prompt.assembly.get("summary_call_id")):
-        yield mark_of(call_id)
-    if compaction := prompt.compaction:
-        yield message_mark(compaction.hash)
-    if prompt.closed > _SUMMARY_MESSAGES:
-        return
-    before = [
-        one for message in prompt.call.messages[:-1][:_SUMMARY_MESSAGES] for one in message.fingerprints
-    ]
-    yield from [replied_mark(passage) for passage in before if passage & TELLING][-_SUMMARY_PASSAGES:]
 
 
 def asked_mark(passage: int) -> int:

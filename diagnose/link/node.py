@@ -2,118 +2,222 @@
 
 from array import array
 from collections.abc import Sequence
-from difflib import SequenceMatcher
+from functools import lru_cache
 from typing import Literal
 from zlib import crc32
 
 from msgspec import Struct
 
 from tapeduck.diagnose.findings import Finding
-from tapeduck.diagnose.link.prompt import Keys, Setup
-from tapeduck.diagnose.link.references import ReplyItem
-from tapeduck.wire.meaning import TOOL_CALL
+from tapeduck.wire.meaning import REPLY, TOOL_CALL
 from tapeduck.wire.passages import TELLING, Passages
 
 Role = Literal["main", "side job", "sub-agent"]
 
+ASSISTANT = (REPLY, TOOL_CALL)
+KEY_LENGTH = 16
 UNSAID = -1
 """The place of a message that was sent but not said on its branch: a copy, a leak, a summary, a rewrite."""
 SUMMARY_CHARS = 20
 """A clock or a name changes a prompt's length by less."""
 
-_VARYING_PROMPTS = 3
-_VARYING_REACH = 2
-_ALIKE = 0.5
-"""The share of words in common, in order. Under 2% of tau-bench's consecutive questions reach it."""
+_PROMPT_DRIFT = 0.05
+_VARYING_PROMPTS, _VARYING_REACH = 3, 2
+
+
+class Key(str):
+    """The start of a message's hash. It is a string, so that whole histories compare quickly."""
+
+    __slots__ = ()
+
+    @property
+    def voice(self) -> str:
+        return self[0]
+
+    @property
+    def words(self) -> str:
+        """What the message says, whoever says it."""
+        return self[1:]
+
+
+Keys = tuple[Key, ...]
+
+
+@lru_cache(maxsize=1 << 15)
+def key_of(digest: str) -> Key:
+    """Cached, so that a resent history is the same objects, which compare at once."""
+    return Key(digest[:KEY_LENGTH])
+
+
+def voice_at(keys: Keys, at: int) -> str | None:
+    return keys[at].voice if 0 <= at < len(keys) else None
+
+
+class Setup(Struct, frozen=True, array_like=True, gc=False):
+    """What tells one job from another."""
+
+    model: str | None
+    tools: str | None
+    system: Keys
+    system_chars: int
+    reply_limit: int | None
+    has_format: bool
+
+    def has_prompt_of(self, other: "Setup") -> bool:
+        """A prompt that holds the time or a name changes its hash, but hardly its length."""
+        if self.system[:1] == other.system[:1]:
+            return True
+        drift = abs(self.system_chars - other.system_chars)
+        return bool(self.system and other.system) and drift <= _PROMPT_DRIFT * other.system_chars
+
+    def has_options_of(self, other: "Setup") -> bool:
+        mine = (self.model, self.tools, self.reply_limit, self.has_format)
+        return mine == (other.model, other.tools, other.reply_limit, other.has_format)
+
+    def is_like(self, other: "Setup") -> bool:
+        return self.has_prompt_of(other) and self.has_options_of(other)
 
 
 class Quotable(Struct, frozen=True, array_like=True, gc=False):
-    """What it takes to find a call's question and reply among the passages of a later text."""
+    """What it takes to find a reply among the passages of a later text."""
 
-    asked: Passages = ()
-    """A few telling passages of the question."""
     start: int = 0
     length: int = 0
     digest: int = 0
-    """The reply's first passage, how many it has, and a hash of them all."""
-    in_prompt: int = 0
-    """How often an opening's own prompt held the reply, as one that dictates a stock answer does."""
+    """Its first passage, how many it has, and a hash of them all."""
 
     @classmethod
-    def of(cls, asked: Passages, replied: Passages) -> "Quotable":
-        ends = telling_ends(asked)
-        return cls(ends, replied[0], len(replied), _digest(replied)) if replied else cls(ends)
+    def of(cls, passages: Passages) -> "Quotable":
+        return cls(passages[0], len(passages), crc32(array("q", passages))) if passages else cls()
 
     def places_in(self, text: Passages) -> list[int]:
         """Where the whole reply stands."""
-        places, at = [], -1
-        for _ in range(text.count(self.start) if self.length else 0):
-            at = text.index(self.start, at + 1)
-            if _digest(text[at : at + self.length]) == self.digest:
-                places.append(at)
-        return places
+        starts = [at for at, one in enumerate(text) if one == self.start] if self.start in text else []
+        return [at for at in starts if self.of(text[at : at + self.length]) == self]
 
 
-def telling_ends(passages: Passages) -> Passages:
-    """The first telling one and the last two."""
-    telling = tuple([passage for passage in passages if passage & TELLING])
-    return telling if len(telling) <= 3 else (telling[0], *telling[-2:])
+class ReplyItem(Struct, frozen=True, array_like=True, gc=False):
+    """A part of a reply that a later request may name by its id."""
+
+    reference: Key
+    hash: Key
+    chars: int
+    tool_call_ids: tuple[str, ...]
 
 
-def _digest(passages: Passages) -> int:
-    return crc32(array("q", passages))
+class Node(Struct, frozen=True, kw_only=True, array_like=True, gc=False):
+    # Its place
+    id: int
+    parent: int | None
+    conversation: str | None
+    inferred: bool
+    thread: str
+    role: Role
+    is_aside: bool
+    depth: int
+    rival: int | None
+    """A turn on another branch that ran at the same time, and that the next request should hold."""
 
+    # The call
+    call_id: str
+    started: int
+    ended: int
+    user: str | None
+    """The last one that was named."""
+    code_version: str | None
+    hashing: str
+    """Calls that differ in this cannot be compared: see `Prompt.hashing`."""
+    has_purpose: bool
+    is_ok: bool
+    input_tokens: int | None
+    estimate: int
+    tokens: int
+    """The size of the request and its reply, at the higher of the provider's count and the estimate."""
+    revision: float | None
+    state: dict[str, str]
+    own_findings: tuple[Finding, ...]
+    """Those that stand whichever thread it turns out to be in."""
 
-class Branch(Struct, frozen=True, array_like=True, gc=False):
-    """What seldom changes from a call to its child."""
+    # Its request
+    setup: Setup
+    lead: int
+    starts_with_system: bool
+    has_instructions: bool
+    """Whether the system prompt was Responses `instructions`, which a chained request does not inherit."""
+    prompt_copies: int
+    """How often the most repeated passage stands in the system prompt."""
+    cached_form: tuple[str, str]
+    """Of the tools as they are written, and of the settings that a prompt cache depends on."""
+    is_flat: bool
+    """Whether its history is pasted into one message."""
+    sent: Keys
+    places: tuple[int, ...] | None
+    """Where each key of `sent` stands in `said`. None if the two are the same."""
+    given: Keys
+    """For a side call, the messages of its conversation that it was sent."""
+    asked: Passages
+    """A few telling passages of the question."""
+    asked_chars: int
+    """The length of the last question."""
+    words: bytes
+    is_chore: bool
 
+    # Its reply
+    replies: tuple[Keys, ...]
+    """The ways in which an app may send it back."""
+    is_vague: bool
+    """Whether the app may well hold another reply than the recorded one, as when a stream was stopped."""
+    quotable: Quotable
+    dictated: int
+    """How often an opening's own prompt held the reply, as one that dictates a stock answer does."""
+    told: Passages
+    """Of a reply that may be a summary, a few telling passages."""
+    items: tuple[ReplyItem, ...]
+    argument_names: tuple[tuple[int, ...], ...]
+    """Hashed, for each of its tool calls."""
+    has_reasoning: bool
+    """Whether one of those came with reasoning."""
+
+    # Its branch, up to it
+    said: Keys
+    """All that was really said before this call's reply. It extends the parent's."""
     began: int
+    opening_words: bytes
     preamble: int
     """How many messages came before the first recorded question: examples, a greeting, or older turns."""
-    setup: Setup
-    conversation: str | None = None
-    inferred: bool = False
-    thread: str = ""
-    role: Role = "main"
-    carries_history: bool = False
+    questions: int
+    """How many calls answered the user, as opposed to a tool."""
+    carries_history: bool
     """Whether a second question has been sent with the first one's reply."""
-    user: str | None = None
-    """The last one that was named."""
-    code_version: str | None = None
-    starts_with_system: bool = False
-    has_instructions: bool = False
-    """Whether the system prompt was Responses `instructions`, which a chained request does not inherit."""
+    compaction: Key
+    """The key of the provider's latest summary."""
+    has_cached: bool
+    faults: dict[str, int]
+    """What has been reported, and at which question it was last seen."""
+    lapses: int
     is_summarised: bool = False
     counts_move: bool = False
     """Whether the provider's token counts have been seen to change."""
-    has_cached: bool = False
-    state: dict[str, str] = {}
-    faults: dict[str, int] = {}
-    """What has been reported, and at which question it was last seen."""
     prompt_sizes: tuple[int, ...] = ()
     """The lengths of the last few system prompts. Empty while there has been only one."""
     has_changed_lead: bool = False
     """Whether the first system message has ever changed."""
-    compaction: str = ""
-    """The key of the provider's latest summary."""
-    is_flat: bool = False
-    """Whether its history is pasted into one message."""
-    lead: int = 0
-    """The first passage of the request, which tells one template from another."""
-    opening_words: bytes = b""
-    """The `Node.words` of the first question."""
-    lapses: int = 0
-    """How much the conversation has been sent without its latest turn: see `Fork.lapses`."""
-    prompt_copies: int = 0
-    """How often the most repeated passage stands in the system prompt."""
-    cached_form: tuple[str, str] = ("", "")
-    """Of the tools as they are written, and of the settings that a prompt cache depends on."""
-    hashing: str = ""
-    """Calls that differ in this cannot be compared: see `hashing_of`."""
 
     @property
     def is_side(self) -> bool:
         return self.role != "main"
+
+    @property
+    def reply(self) -> Keys:
+        return self.replies[0]
+
+    @property
+    def awaits_a_result(self) -> bool:
+        return any(key.voice == TOOL_CALL for key in self.reply)
+
+    @property
+    def sent_places(self) -> Sequence[int]:
+        return range(len(self.sent)) if self.places is None else self.places
 
     @property
     def has_varying_prompt(self) -> bool:
@@ -129,67 +233,11 @@ class Branch(Struct, frozen=True, array_like=True, gc=False):
         return min(sizes) / _VARYING_REACH <= setup.system_chars <= max(sizes) * _VARYING_REACH
 
 
-class Node(Struct, frozen=True, kw_only=True, gc=False):
-    id: int
-    parent: int | None
-    call_id: str
-    depth: int
-    is_aside: bool
-    questions: int
-    """How many calls up to this one answered the user, as opposed to a tool."""
-    started: int
-    ended: int
-    is_ok: bool
-    is_vague: bool
-    """Whether the app may well hold another reply than the recorded one, as when a stream was stopped."""
-    said: Keys
-    """All that was really said on this branch, before this call's reply. It extends the parent's."""
-    sent: Keys
-    places: tuple[int, ...] | None
-    """Where each key of `sent` stands in `said`. None if the two are the same."""
-    replies: tuple[Keys, ...]
-    asked_chars: int
-    """The length of the last question."""
-    tokens: int
-    """The size of the request and its reply, at the higher of the provider's count and an estimate."""
-    input_tokens: int | None
-    estimate: int
-    revision: float | None
-    rival: int | None
-    """A turn on another branch that ran at the same time, and that the next request should hold."""
-    branch: Branch
-    items: tuple[ReplyItem, ...] = ()
-    """Those of the reply that a later request may refer to."""
-    quotable: Quotable = Quotable()
-    given: Keys = ()
-    """For a side call, the messages of its conversation that it was sent."""
-    told: Passages = ()
-    """Of a reply that may be a summary, a few telling passages."""
-    words: bytes = b""
-    """A byte for each of the question's last words. Empty if its text was not kept."""
-    has_purpose: bool = False
-    is_chore: bool = False
-    """Whether the question asks for a title or a summary."""
-    argument_names: tuple[tuple[int, ...], ...] = ()
-    """Hashed, for each tool call of the reply."""
-    has_reasoning: bool = False
-    """Whether a tool call in its reply came with reasoning."""
-    own_findings: tuple[Finding, ...] = ()
-    """Those that stand whichever thread it turns out to be in."""
-
-    @property
-    def awaits_a_result(self) -> bool:
-        return any(key.voice == TOOL_CALL for key in self.reply)
-
-    @property
-    def reply(self) -> Keys:
-        return self.replies[0]
-
-    @property
-    def sent_places(self) -> Sequence[int]:
-        return range(len(self.sent)) if self.places is None else self.places
+def telling(passages: Passages) -> list[int]:
+    return [passage for passage in passages if passage & TELLING]
 
 
-def are_alike(words: bytes, others: bytes, share: float = _ALIKE) -> bool:
-    """Whether one question may be an edit of the other. Both are `Node.words`."""
-    return bool(words and others) and SequenceMatcher(None, words, others).ratio() >= share
+def telling_ends(passages: Passages) -> Passages:
+    """The first telling one and the last two."""
+    found = telling(passages)
+    return (*found[:1], *found[1:][-2:])

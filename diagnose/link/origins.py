@@ -6,15 +6,13 @@ from typing import Literal
 from msgspec import Struct
 
 from tapeduck.diagnose.link.align import Alignment, Gap
-from tapeduck.diagnose.link.evidence import TELLING_CHARS
 from tapeduck.diagnose.link.index import Index
 from tapeduck.diagnose.link.linker import Link
 from tapeduck.diagnose.link.marks import example_mark, message_mark
-from tapeduck.diagnose.link.node import Node
-from tapeduck.diagnose.link.prompt import ASSISTANT, Key, Keys, Prompt, heft
+from tapeduck.diagnose.link.node import ASSISTANT, Key, Keys, Node, voice_at
+from tapeduck.diagnose.link.prompt import Prompt
 from tapeduck.wire.meaning import RESULT, USER
 
-_SOURCES = 6
 MOST_LOOKUPS = 64
 
 
@@ -35,14 +33,11 @@ def trace(prompt: Prompt, link: Link, index: Index) -> dict[int, Origin]:
     new = [at for at in sorted(unplaced) if not _fills_a_hole(keys, at, unplaced)]
     may_repeat = prompt.is_chained or len(set(keys)) < len(keys)
     origins = {at: Origin("copy") for at in _copies(prompt, link, new)} if new and may_repeat else {}
-    asked = [
-        at for at in new if keys[at].voice in ASSISTANT or (keys[at].voice == USER and at < len(keys) - 1)
-    ]
     doubled = {keys[at] for at in origins}
-    wanted = {
-        at: message_mark(keys[at]) for at in [at for at in asked if keys[at] not in doubled][-MOST_LOOKUPS:]
-    }
-    known = index.in_use(wanted.values())
+    spoken = [at for at in new if keys[at].voice in (USER, *ASSISTANT) and keys[at] not in doubled]
+    past = [at for at in spoken if at < len(keys) - 1 or not prompt.is_question]
+    wanted = {at: message_mark(keys[at]) for at in past[-MOST_LOOKUPS:]}
+    known = index.marks.in_use(wanted.values())
     for at, mark in wanted.items():
         if mark in known and (origin := _look_up(prompt, link, index, at)):
             origins[at] = origin
@@ -63,28 +58,25 @@ def _copies(prompt: Prompt, link: Link, new: list[int]) -> list[int]:
             is_copy = any(keys[i] == key and prompt.messages[i].answers == answers for i in around)
         elif is_open:
             is_copy = at > 0 and keys[at - 1] == key and at - 1 in fresh
-        elif key not in held or (
-            key.voice in ASSISTANT
-            and (_is_canned(keys, link, at) or _answers_anew(keys, link, at, fresh, copies))
-        ):
+        elif key not in held or (key.voice in ASSISTANT and _may_recur(keys, link, at, fresh, copies)):
             is_copy = False
         else:
             # A user may say it again in a turn that was not recorded, but then its reply is new too.
             has_new_reply = at + 1 in fresh and keys[at + 1].voice in ASSISTANT and keys[at + 1] not in held
             is_copy = not has_new_reply
-        copies += [at] if is_copy else []
+        if is_copy:
+            copies.append(at)
     return copies
 
 
-def _is_canned(keys: Keys, link: Link, at: int) -> bool:
-    """An app may write its own words, such as a greeting, as often as it likes, though not twice in a row."""
-    key = keys[at]
-    return key not in link.change.said and key not in (*keys[max(at - 1, 0) : at], *keys[at + 1 : at + 2])
-
-
-def _answers_anew(keys: Keys, link: Link, at: int, fresh: Container[int], copies: list[int]) -> bool:
-    """Whether an old reply is the answer to something new, as in a turn that failed or was not recorded."""
-    if at == 0 or keys[at - 1].voice in ASSISTANT or keys[at + 1 : at + 2] == (keys[at],):
+def _may_recur(keys: Keys, link: Link, at: int, fresh: Container[int], copies: list[int]) -> bool:
+    """Whether an assistant message has a right to stand there again. None has twice in a row."""
+    if keys[at] in (*keys[max(at - 1, 0) : at], *keys[at + 1 : at + 2]):
+        return False
+    if keys[at] not in link.change.said:
+        return True  # the app's own words, such as a greeting
+    # An old reply may answer something new, as in a turn that failed or was not recorded.
+    if at == 0 or keys[at - 1].voice in ASSISTANT:
         return False
     if at - 1 in fresh:
         return at - 1 not in copies[-1:]
@@ -93,41 +85,38 @@ def _answers_anew(keys: Keys, link: Link, at: int, fresh: Container[int], copies
 
 def _look_up(prompt: Prompt, link: Link, index: Index, at: int) -> Origin | None:
     key = prompt.keys[at]
-    sources = [node for node in index.marked(message_mark(key), _SOURCES) if _has_said(node, key)]
+    sources = [node for node in index.marked(message_mark(key)) if _has_said(node, key)]
     for node in sources:
-        if link.conversation is not None and node.branch.conversation == link.conversation:
-            is_repeat = key.voice == USER and key in prompt.keys[:at] and _is_telling(prompt, at)
+        if link.conversation is not None and node.conversation == link.conversation:
+            is_repeat = key.voice == USER and key in prompt.keys[:at] and prompt.is_telling(at)
             return Origin("copy" if is_repeat else "own", node)
     sources = [node for node in sources if not node.is_aside]
     if not sources:
         return None
-    if link.parent is None and len(index.filed_under(example_mark(key), 2)) == 2:
+    if link.parent is None and len(index.marks.latest(example_mark(key), 2)) == 2:
         return Origin("stock")
     user = prompt.call.user_id
-    sources.sort(key=lambda node: user is None or node.branch.user != user)
+    sources.sort(key=lambda node: user is None or node.user != user)
     asked = prompt.keys[at - 1] if at > 0 and key.voice != USER else ""
     answering = [node for node in sources if asked[:1] == USER and node.sent[-1:] == (asked,)]
-    is_one = len({node.branch.conversation for node in answering or sources}) == 1
+    is_one = len({node.conversation for node in answering or sources}) == 1
     source = (answering or sources)[0]
     if answering and (is_one or link.parent is not None):
-        return Origin("foreign", source, is_weak=not (is_one or _is_telling(prompt, at - 1)))
-    if link.parent is None:
+        return Origin("foreign", source, is_weak=not (is_one or prompt.is_telling(at - 1)))
+    if link.parent is None or (key.voice != USER and _is_helper(source, prompt)):
         return Origin("stock", source)  # a lone message at the start may be a greeting
-    if key.voice != USER and _is_helper(source, prompt):
-        return Origin("stock", source)
     gap = next(gap for gap in link.change.gaps if at in gap.new)
     if not gap.lost and gap.lead > 0 and gap is not link.change.gaps[-1]:
         # Nothing but a fault puts a message into the middle.
-        return Origin("foreign", source, is_weak=key.voice == USER and not _is_telling(prompt, at))
-    is_foreign = is_one and _is_telling(prompt, at) and not _may_be_own(prompt, link.change, gap, at)
+        return Origin("foreign", source, is_weak=key.voice == USER and not prompt.is_telling(at))
+    is_foreign = is_one and prompt.is_telling(at) and not _may_be_own(prompt, link.change, gap, at)
     return Origin("foreign" if is_foreign else "stock", source)
 
 
 def _is_helper(source: Node, prompt: Prompt) -> bool:
     """Whether it looks like a side call that nothing marks, such as the one that wrote a summary."""
-    branch = source.branch
-    is_alone = source.parent is None and branch.inferred and branch.user in (None, prompt.call.user_id)
-    return is_alone and not branch.setup.is_like(prompt.setup)
+    is_alone = source.parent is None and source.inferred and source.user in (None, prompt.call.user_id)
+    return is_alone and not source.setup.is_like(prompt.setup)
 
 
 def _may_be_own(prompt: Prompt, change: Alignment, gap: Gap, at: int) -> bool:
@@ -139,9 +128,8 @@ def _may_be_own(prompt: Prompt, change: Alignment, gap: Gap, at: int) -> bool:
 
 def _fills_a_hole(keys: Keys, at: int, fresh: Container[int]) -> bool:
     """Whether a question stands between two old replies, where one has to be."""
-    if at + 1 in fresh or not 0 < at < len(keys) - 1:
-        return False
-    return keys[at].voice == USER and keys[at - 1].voice in ASSISTANT and keys[at + 1].voice in ASSISTANT
+    is_before_old = at + 1 not in fresh and voice_at(keys, at + 1) in ASSISTANT
+    return is_before_old and keys[at].voice == USER and voice_at(keys, at - 1) in ASSISTANT
 
 
 def _has_said(node: Node, key: Key) -> bool:
@@ -149,7 +137,3 @@ def _has_said(node: Node, key: Key) -> bool:
     if key.voice != USER:
         return any(key in form for form in node.replies)
     return node.sent[-1:] == (key,) and (len(node.sent) == 1 or node.sent[-2].voice in ASSISTANT)
-
-
-def _is_telling(prompt: Prompt, at: int) -> bool:
-    return heft(prompt.messages[at]) >= TELLING_CHARS

@@ -6,34 +6,33 @@ marks of childless calls are withdrawn before that.
 """
 
 import sqlite3
-from bisect import bisect_left
+from bisect import insort
 from collections.abc import Collection
 
-import msgspec
+from msgspec import msgpack
 
-SCHEMA = """
-    CREATE TABLE marks (mark INTEGER, node INTEGER, PRIMARY KEY (mark, node)) WITHOUT ROWID;
-    CREATE TABLE recent_marks (changes BLOB);
-"""
 _MOST_RECENT = 60_000
 
 
 class Postings:
+    SCHEMA = """
+        CREATE TABLE marks (mark INTEGER, node INTEGER, PRIMARY KEY (mark, node)) WITHOUT ROWID;
+        CREATE TABLE recent_marks (changes BLOB);"""
+
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db, self._run = db, db.cursor().execute
         self._recent: dict[int, list[int]] = {}
         self._unsaved: list[tuple[int, int]] = []
         """Each a mark and a node. The node is negative where the mark was withdrawn."""
         for (changes,) in self._run("SELECT changes FROM recent_marks ORDER BY rowid").fetchall():
-            for mark, node in msgspec.msgpack.decode(changes):
+            for mark, node in msgpack.decode(changes):
                 (self.add if node > 0 else self.remove)(mark, abs(node))
         self._logged, self._unsaved = len(self._unsaved), []
 
     def add(self, mark: int, node: int) -> None:
         nodes = self._recent.setdefault(mark, [])
-        at = bisect_left(nodes, node)
-        if at == len(nodes) or nodes[at] != node:
-            nodes.insert(at, node)
+        if not nodes or node > nodes[-1] or node not in nodes:
+            insort(nodes, node)
             self._unsaved.append((mark, node))
 
     def remove(self, mark: int, node: int) -> None:
@@ -58,17 +57,15 @@ class Postings:
         """One query, where most of many marks will turn out to have no node."""
         query = "SELECT value FROM json_each(?) WHERE EXISTS (SELECT 1 FROM marks WHERE mark = value)"
         older = self._run(query, (str(list(marks)),)) if marks else ()
-        return {mark for (mark,) in older} | {mark for mark in marks if mark in self._recent}
+        return {mark for (mark,) in older} | (self._recent.keys() & marks)
 
     def save(self) -> None:
-        """To the log, in the open transaction."""
-        if self._unsaved:
-            self._run("INSERT INTO recent_marks VALUES (?)", (msgspec.msgpack.encode(self._unsaved),))
-            self._logged, self._unsaved = self._logged + len(self._unsaved), []
-
-    def settle_if_due(self) -> None:
+        """In the open transaction."""
         if self._logged + len(self._unsaved) >= _MOST_RECENT:
             rows = [(mark, node) for mark in sorted(self._recent) for node in self._recent[mark]]
             self._db.executemany("INSERT OR IGNORE INTO marks VALUES (?, ?)", rows)
             self._run("DELETE FROM recent_marks")
             self._recent, self._unsaved, self._logged = {}, [], 0
+        elif self._unsaved:
+            self._run("INSERT INTO recent_marks VALUES (?)", (msgpack.encode(self._unsaved),))
+            self._logged, self._unsaved = self._logged + len(self._unsaved), []

@@ -72,7 +72,7 @@ def test_the_figures_on_real_frameworks_hold(name, tier):
 )
 def test_a_text_keeps_its_passages_however_it_is_wrapped(wrap):
     text = "Zoë's order is late.\nIt's due on 3 May, isn't it?"
-    assert Quotable.of((), passages_of(text)).places_in(passages_of(wrap(text)))
+    assert Quotable.of(passages_of(text)).places_in(passages_of(wrap(text)))
 
 
 @pytest.mark.parametrize(

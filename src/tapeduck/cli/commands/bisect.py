@@ -1,8 +1,8 @@
 import re
-from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import click
+from msgspec import to_builtins
 
 from tapeduck.cli.options import Site, format_option, site_options
 from tapeduck.store.errors import Inconclusive, UsageError
@@ -79,7 +79,7 @@ def command(
 
     result = asyncio.run(run())
     if form == "json":
-        print(as_json({"question": question, **asdict(result)}, indent=2))
+        print(as_json({"question": question, **to_builtins(result)}, indent=2))
     else:
         _print(result, repeat)
     if result.verdict != "found":

@@ -1,6 +1,5 @@
-from dataclasses import asdict
-
 import click
+from msgspec import to_builtins
 
 from tapeduck.cli.options import Site, format_option, site_options
 
@@ -26,6 +25,6 @@ def command(site: Site, first: str, second: str, full: bool, form: str) -> None:
     calls = archive.call(first), archive.call(second)
     diff = diff_inputs(*calls, load_inputs(archive, *calls))
     if form == "json":
-        print(as_json(asdict(diff), indent=2))
+        print(as_json(to_builtins(diff), indent=2))
     else:
         print_diff(calls, diff, full=full)

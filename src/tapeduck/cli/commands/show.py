@@ -50,7 +50,7 @@ def command(site: Site, wanted: str, request: bool, response: bool, full: bool, 
     call = archive.call(call_id or _first_with_text(archive, wanted))
     findings, window = (
         load_findings(archive, "call_id", call.call_id),
-        window_of(call, archive.pricing.window),
+        window_of(call, archive.pricing),
     )
     if form == "json":
         print(as_json(call_document(call, window, findings), indent=2))

@@ -1,8 +1,8 @@
-from dataclasses import asdict
 from itertools import groupby
 from typing import TYPE_CHECKING
 
 import click
+from msgspec import to_builtins
 
 from tapeduck.cli.options import Site, format_option, site_options
 from tapeduck.store.errors import Inconclusive
@@ -31,7 +31,7 @@ def command(site: Site, conversation: str, text: str, test: str | None, form: st
     tree, end = load_wanted(archive, conversation)
     trace = explain(archive, tree, text, end)
     if form == "json":
-        print(as_json(asdict(trace), indent=2))
+        print(as_json(to_builtins(trace), indent=2))
     if trace.verdict == "unknown":
         raise Inconclusive(trace.conclusion)
     if form == "table":

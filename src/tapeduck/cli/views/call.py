@@ -1,11 +1,11 @@
 """One call, as `show` prints it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from itertools import takewhile
 from typing import Any
 
 import msgspec
+from msgspec import to_builtins
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -38,8 +38,8 @@ def call_document(call: Call, window: int | None, findings: Sequence[Finding]) -
             "messages": [{"role": one.role, "text": one.text} for one in own_input(call).messages],
             "tools": tools_by_name(call),
             "tool_calls": msgspec.to_builtins(call.tool_calls),
-            "budget": asdict(token_budget(call, window)) if call.messages else None,
-            "findings": [asdict(finding) for finding in findings],
+            "budget": to_builtins(token_budget(call, window)) if call.messages else None,
+            "findings": [to_builtins(finding) for finding in findings],
         }
     )
 

@@ -52,7 +52,7 @@ def call(visit: Visit) -> View:
         "messages": bubbles.request_bubbles(found, by_id.get(found.parent_call_id)),
         "reply": bubbles.choice_bubbles(found),
         "tools": tools_by_name(found),
-        "budget": token_budget(found, window_of(found, archive.pricing.window)) if found.messages else None,
+        "budget": token_budget(found, window_of(found, archive.pricing)) if found.messages else None,
         "previews": {"request": _preview(found.request), "response": _preview(found.response)},
         "replays": visit.rows(_REPLAYS, [found.call_id]),
         "offer": commands.for_call(archive, found),

@@ -33,7 +33,7 @@ def conversation(visit: Visit) -> View:
         at for at, line in enumerate(tree.lines) if any(one.search(line.text or "") for one in patterns)
     }
     declared = tree.turns[path[-1]].window.max_tokens
-    window = declared or window_of(calls[-1], archive.pricing.window)
+    window = declared or window_of(calls[-1], archive.pricing)
     found = [(finding, turn.call) for turn in tree.turns for finding in turn.findings]
     matching = _matching(views, fact) if fact else {}
     threads = threads_of(tree)
