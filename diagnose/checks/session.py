@@ -26,8 +26,8 @@ def user_changed(context: Context) -> Iterator[Fault]:
 
 
 def state_changed(context: Context) -> Iterator[Fault]:
-    before, gone = context.parent.state if context.parent else {}, list[str]()
-    immutable = context.settings.immutable_state
+    before, immutable = context.parent.state if context.parent else {}, context.settings.immutable_state
+    gone: list[str] = []
     for name, old in before.items():
         new = context.state.get(name)
         if new == old or any(name.startswith(f"{outer}.") for outer in gone):

@@ -18,8 +18,8 @@ from tapeduck.store.errors import UsageError
 from tapeduck.store.ids import short_id
 from tapeduck.terminal import count_of
 from tapeduck.wire.jsontext import as_text
-from tapeduck.wire.meaning import USER
-from tapeduck.wire.passages import unescaped
+from tapeduck.wire.meaning import SYSTEM, USER
+from tapeduck.wire.passages import rank, split_passages, unescaped
 
 Verdict = Literal["never_sent", "dropped", "lost_in_summary", "present", "unknown"]
 Cause = Literal["window", "code_change", "bug", "branch", "unknown"]
@@ -209,7 +209,7 @@ class _Search:
         found = (one for other in self._tree.turns for one in other.findings if one.kind == "history_clipped")
         finding = next((one for one in found if one.related_call_id == turn.call.call_id), None)
         if self._end is None and turn.call.started_at > self._tree.turns[self._tree.latest()].call.started_at:
-            doubt = "has no history and no system prompt. It is a side call, or a turn that lost both."
+            doubt = "has none of the history. It is a side call, or a turn that lost it."
             return _at(turn, "unknown", f"The later {_name(turn)} {doubt}")
         cause: Cause = "bug" if finding and finding.severity != "info" else "unknown"
         return _dropped(turn, cause, ", which was not sent that part of the history.", finding)
@@ -299,30 +299,27 @@ def users_turns(tree: Tree) -> list[int]:
     """The main thread, and the calls that look like side calls only because they lost so much."""
     main, turns = tree.main(), tree.turns
     history = {number for at in main for number in turns[at].added if number not in turns[at].summary}
-    last = turns[main[-1]]
-    return [
-        at
-        for at, turn in enumerate(turns)
-        if turn.role == "main"
-        or at in main[-1:]
-        or _is_undecoded(turn)
-        or (not turn.call.purpose and not history.isdisjoint(turn.reply))
-        or (at > main[-1] and _is_bare(turn, last, tree))
-    ]
+
+    def may_be_one(at: int, turn: Turn) -> bool:
+        is_undecoded = turn.call.protocol.is_conversation and not turn.sent
+        return is_undecoded or not history.isdisjoint(turn.reply) or (at > main[-1] and _is_news(at, tree))
+
+    others = [at for at, turn in enumerate(turns) if not turn.call.purpose and may_be_one(at, turn)]
+    return sorted({main[-1], *others, *(at for at in main if turns[at].role == "main")})
 
 
-def _is_undecoded(turn: Turn) -> bool:
-    return turn.call.protocol.is_conversation and not (turn.sent or turn.call.purpose)
-
-
-def _is_bare(turn: Turn, last: Turn, tree: Tree) -> bool:
-    """Whether it only asks the same model something new. A side call would quote the conversation."""
-    texts, call = [text for number in turn.sent if (text := tree.lines[number].text)], turn.call
-    is_unmarked = turn.role == "side job" and not (call.purpose or call.inferred)
-    if len(texts) != 1 or not is_unmarked or call.model != last.call.model:
+def _is_news(at: int, tree: Tree) -> bool:
+    """Whether a new job is only asked something new. A side call would quote the conversation."""
+    turn, earlier = tree.turns[at], tree.turns[:at]
+    if turn.role != "side job" or turn.call.inferred or any(one.thread == turn.thread for one in earlier):
         return False
-    is_quoting = any(text in texts[0] for n in (*last.sent, *last.reply) if (text := tree.lines[n].text))
-    return tree.lines[turn.sent[-1]].key.voice == USER and not is_quoting
+    sent = [tree.lines[number] for number in turn.sent]
+    if not sent or sent[-1].key.voice != USER or not (asked := sent[-1].text):
+        return False
+    said = [line.text or "" for line in tree.lines if line.turn < at and line.key.voice != SYSTEM]
+    whole, own = "\n".join(line.text or "" for line in sent), split_passages(asked)
+    # A short passage, such as "yes", stands inside other words by chance.
+    return not any(one in (whole if rank(one) else own) for text in said for one in split_passages(text))
 
 
 def _at(turn: Turn, verdict: Verdict, conclusion: str) -> Trace:

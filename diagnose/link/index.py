@@ -15,26 +15,24 @@ from msgspec.structs import replace
 
 from tapeduck.diagnose.link.marks import home_mark, side_mark
 from tapeduck.diagnose.link.node import UNSAID, Key, Node
-from tapeduck.diagnose.link.postings import Postings
-from tapeduck.wire.compression import zstd
+from tapeduck.diagnose.link.postings import Postings, packed, unpacked
 
 CANDIDATES = 6
 """How many of the latest calls are worth a look, where a mark or a conversation has more."""
 
 _FORMAT = 9
 _STRIDE = 16
-_PAGE_NODES, _UNSAVED_PAGES = 64, 4
+_PAGE_NODES, _UNSAVED_PAGES = 32, 8
 _BUSIEST_TURN = 256
 """So many calls of sub-agents and side jobs may stand between two turns."""
 _SIDE_CALLS = 64
 _CACHED_BYTES, _NODE_BYTES = 8 << 20, 1500
-_SETTINGS = """PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -8192;
-    PRAGMA journal_size_limit = 4194304"""
+_SETTINGS = """PRAGMA page_size = 2048; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+    PRAGMA cache_size = -8192; PRAGMA journal_size_limit = 4194304"""
 _SCHEMA = f"""BEGIN; {Postings.SCHEMA}
     CREATE TABLE pages (number INTEGER PRIMARY KEY, nodes BLOB);
     CREATE TABLE progress AS SELECT NULL AS batch, 1 AS next_id;
     PRAGMA user_version = {_FORMAT}; COMMIT"""
-_ZSTD: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}
 
 _encode = msgpack.Encoder(enc_hook=bytes.fromhex).encode
 _decode = msgpack.Decoder(tuple[int | None, Node], dec_hook=lambda _, key: Key(key.hex())).decode
@@ -82,7 +80,7 @@ class Index:
             self._save()
         number, at = divmod(node.id - 1, _PAGE_NODES)
         page = self._unsaved[number] = self._page(number)
-        page[at : at + 1] = [_pack(node, self._base(node))]
+        page[at : at + 1] = [_encoded(node, self._base(node))]
         self.next_id = max(self.next_id, node.id + 1)
         return self._cached(node)
 
@@ -186,19 +184,16 @@ class Index:
         if number in self._unsaved:
             return self._unsaved[number]
         row = self._db.execute("SELECT nodes FROM pages WHERE number = ?", (number,)).fetchone()
-        try:
-            return msgpack.decode(zstd.decompress(row[0])) if row else []
-        except zstd.ZstdError as error:
-            raise sqlite3.DatabaseError(f"page {number} is damaged") from error
+        return unpacked(row[0]) if row else []
 
     def _save(self) -> None:
-        rows = [(at, zstd.compress(_encode(page), options=_ZSTD)) for at, page in self._unsaved.items()]
+        rows = [(number, packed(page)) for number, page in self._unsaved.items()]
         self._db.executemany("INSERT OR REPLACE INTO pages VALUES (?, ?)", rows)
         self._unsaved = {}
         self.marks.save()
 
 
-def _pack(node: Node, base: Node | None) -> bytes:
+def _encoded(node: Node, base: Node | None) -> bytes:
     """Of `sent`, only the keys that were not said are kept, and of `places` the steps, which are mostly 1."""
     pairs = zip(node.sent, node.places or (), strict=False)
     unsaid = tuple([key for key, place in pairs if place == UNSAID])

@@ -8,8 +8,11 @@ marks of childless calls are withdrawn before that.
 import sqlite3
 from bisect import insort
 from collections.abc import Collection
+from typing import Any
 
 from msgspec import msgpack
+
+from tapeduck.wire.compression import zstd
 
 _MOST_RECENT = 60_000
 
@@ -25,7 +28,7 @@ class Postings:
         self._unsaved: list[tuple[int, int]] = []
         """Each a mark and a node. The node is negative where the mark was withdrawn."""
         for (changes,) in self._run("SELECT changes FROM recent_marks ORDER BY rowid").fetchall():
-            for mark, node in msgpack.decode(changes):
+            for mark, node in unpacked(changes):
                 (self.add if node > 0 else self.remove)(mark, abs(node))
         self._logged, self._unsaved = len(self._unsaved), []
 
@@ -67,5 +70,16 @@ class Postings:
             self._run("DELETE FROM recent_marks")
             self._recent, self._unsaved, self._logged = {}, [], 0
         elif self._unsaved:
-            self._run("INSERT INTO recent_marks VALUES (?)", (msgpack.encode(self._unsaved),))
+            self._run("INSERT INTO recent_marks VALUES (?)", (packed(self._unsaved),))
             self._logged, self._unsaved = self._logged + len(self._unsaved), []
+
+
+def packed(items: list[Any]) -> bytes:
+    return zstd.compress(msgpack.encode(items), options={zstd.CompressionParameter.checksum_flag: 1})
+
+
+def unpacked(blob: bytes) -> list[Any]:
+    try:
+        return list(msgpack.decode(zstd.decompress(blob)))
+    except zstd.ZstdError as error:
+        raise sqlite3.DatabaseError(error) from error

@@ -126,7 +126,7 @@ def test_an_index_that_is_read_from_disk_agrees_with_one_in_memory(archive, agen
                 linked[move.call_id] = move.applied(linked[move.call_id])
     assert list(linked.values()) == linked_calls(expected)
     standing = {call_id: [f.detail for f in own] for call_id, own in findings_by_call(expected).items()}
-    assert {call_id: details for call_id, details in found.items() if details} == standing
+    assert found == standing
     assert len(found) > 20
 
 

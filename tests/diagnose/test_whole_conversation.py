@@ -238,6 +238,7 @@ def test_other_conversations_and_side_jobs_in_between_change_no_result(seed):
         ([], "nothing", "unknown", []),
         ([], "the whole history", "dropped", ["error"]),
         ([], "only that turn", "dropped", ["error"]),
+        ([system("You handle refunds.")], "nothing", "unknown", []),
         ([system("You handle refunds.")], "the whole history", "dropped", ["info"]),
         ([system("You handle refunds.")], "only that turn", "dropped", ["info"]),
     ],

@@ -129,9 +129,9 @@ def test_a_loss_counts_though_the_user_then_says_it_again():
 
 
 @pytest.mark.parametrize("headers", [None, NAMED], ids=["no ids", "ids"])
-@pytest.mark.parametrize(("broken", "prompt"), [(2, []), (3, []), (2, [system("You settle bills.")])])
+@pytest.mark.parametrize("broken", [2, 3])
+@pytest.mark.parametrize("prompt", [[], [system("You settle bills.")]], ids=["no prompt", "its own prompt"])
 def test_a_turn_that_lost_its_system_prompt_too_is_no_side_call(broken, prompt, headers):
-    """A last call with a prompt of its own is not among these: nothing tells it from a side job."""
     said = [SAID[0], "When will it come?", "Which order did I mean?", "Can I still cancel it?"]
 
     def run(playback):
