@@ -1,7 +1,7 @@
 """From the archive to the pure functions: a conversation's tree, a call's input, and the trace of a fact."""
 
 from datetime import timedelta
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -10,7 +10,6 @@ from tapeduck.diagnose.explain.tree import Tree, build_tree
 from tapeduck.diagnose.explain.why import UNRECORDED, Trace, fact_pattern, holds, trace_fact
 from tapeduck.diagnose.findings import Finding
 from tapeduck.diagnose.link.prompt import has_references
-from tapeduck.diagnose.settings import CheckSettings
 from tapeduck.store.archive import Archive
 from tapeduck.store.errors import UsageError
 from tapeduck.store.ids import short_id
@@ -29,20 +28,13 @@ _WRITERS = """
     ORDER BY shared DESC, started_at DESC LIMIT 1"""
 
 
-@runtime_checkable
-class _WithChecks(Protocol):
-    """The config, which the store knows only in part."""
-
-    check: CheckSettings
-
-
 def load_tree(archive: Archive, conversation_id: str) -> Tree:
     """With the findings that the archive holds. The id must be whole."""
     whole = archive.calls(Selection(conversation=conversation_id))
     calls = [replace(call, request=None) for call in whole]  # each request repeats the history
     # A suite's cases are copies, which would read as regenerations beside their originals.
     calls = [call for call in calls if call.source != SUITE] or calls
-    settings = archive.settings.check if isinstance(archive.settings, _WithChecks) else None
+    settings = getattr(archive.settings, "check", None)  # the store knows the config only in part
     return build_tree(calls, load_findings(archive, "conversation_id", conversation_id), settings)
 
 

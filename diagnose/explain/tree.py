@@ -5,7 +5,8 @@ It decides nothing. The tracker goes over the calls, and this puts the text to i
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypeVar
+from itertools import pairwise, starmap
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -25,7 +26,6 @@ from tapeduck.wire.meaning import REPLY, RESULT, SILENT, SYSTEM, TOOL_CALL
 from tapeduck.wire.message import Message, Part, Text, ToolCall, ToolUse
 from tapeduck.wire.stored import StoredMessage, restore
 
-T = TypeVar("T")
 Cell = Literal["sent", "foreign", "reply", "quoted", "dropped", "summarised"]
 
 
@@ -133,13 +133,10 @@ def build_tree(
     return Tree(builder.lines, builder.turns)
 
 
-def _with_silent(hashed: Sequence[tuple[str, T]]) -> list[list[T]]:
-    """Groups that each end with a spoken message. Silent ones at the very end are a group of their own."""
-    groups: list[list[T]] = [[]]
-    for digest, message in hashed:
-        groups[-1].append(message)
-        groups += [] if key_of(digest).voice == SILENT else [[]]
-    return [group for group in groups if group]
+def _with_silent(hashes: Sequence[str]) -> list[range]:
+    """Stretches that each end with a spoken message. Silent ones at the very end are one of their own."""
+    ends = [at for at, digest in enumerate(hashes, 1) if key_of(digest).voice != SILENT or at == len(hashes)]
+    return list(starmap(range, pairwise([0, *ends])))
 
 
 def _reply_messages(call: Call) -> list[tuple[str, Message | None]]:
@@ -259,7 +256,7 @@ class _Builder:
             used.update(quoted[-1:])
         last_reply = max((at for at, one in enumerate(messages) if one.voice in ASSISTANT), default=-1)
         own: dict[int, int] = {}
-        for group in _with_silent([(one.hash, at) for at, one in enumerate(messages)]):
+        for group in _with_silent([one.hash for one in messages]):
             at, key = group[-1], key_of(messages[group[-1]].hash)
             if key.voice == SILENT:
                 continue
@@ -286,7 +283,7 @@ class _Builder:
         return next((number for number in unused if among is None or number in among), None)
 
     def _new_line(
-        self, call: Call, messages: Sequence[StoredMessage], group: list[int], parent: int | None
+        self, call: Call, messages: Sequence[StoredMessage], group: range, parent: int | None
     ) -> int:
         at, message = group[-1], messages[group[-1]]
         replied = () if parent is None else self.turns[parent].call.reply_hashes
@@ -310,9 +307,9 @@ class _Builder:
                 self.lines[number] = replace(line, repeated=repeated_rows(line.text or "", earlier))
 
     def _reply(self, call: Call) -> tuple[int, ...]:
-        numbers = []
-        for group in _with_silent([(pair[0], pair) for pair in _reply_messages(call)]):
-            typed, digest = tuple(message for _, message in group if message), group[-1][0]
+        numbers, replied = [], _reply_messages(call)
+        for group in _with_silent([digest for digest, _ in replied]):
+            typed, digest = tuple(filter(None, (replied[at][1] for at in group))), replied[group[-1]][0]
             if key_of(digest).voice != SILENT or any(message.parts for message in typed):
                 numbers.append(self._line(digest, "assistant", typed, len(message_text(*typed) or "")))
         return tuple(numbers)

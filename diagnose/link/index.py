@@ -7,6 +7,7 @@ only what it adds to its *base*. That is its parent, but every 16th turn builds 
 
 import sqlite3
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
@@ -34,6 +35,7 @@ _SCHEMA = f"""BEGIN; {Postings.SCHEMA}
     CREATE TABLE progress AS SELECT NULL AS batch, 1 AS next_id;
     PRAGMA user_version = {_FORMAT}; COMMIT"""
 
+_read_page = lru_cache(maxsize=16)(unpacked)
 _encode = msgpack.Encoder(enc_hook=bytes.fromhex).encode
 _decode = msgpack.Decoder(tuple[int | None, Node], dec_hook=lambda _, key: Key(key.hex())).decode
 
@@ -184,7 +186,7 @@ class Index:
         if number in self._unsaved:
             return self._unsaved[number]
         row = self._db.execute("SELECT nodes FROM pages WHERE number = ?", (number,)).fetchone()
-        return unpacked(row[0]) if row else []
+        return list(_read_page(row[0])) if row else []
 
     def _save(self) -> None:
         rows = [(number, packed(page)) for number, page in self._unsaved.items()]

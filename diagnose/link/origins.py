@@ -103,7 +103,7 @@ def _look_up(prompt: Prompt, link: Link, index: Index, at: int) -> Origin | None
     source = (answering or sources)[0]
     if answering and (is_one or link.parent is not None):
         return Origin("foreign", source, is_weak=not (is_one or prompt.is_telling(at - 1)))
-    if link.parent is None or (key.voice != USER and _is_helper(source, prompt)):
+    if link.parent is None:
         return Origin("stock", source)  # a lone message at the start may be a greeting
     gap = next(gap for gap in link.change.gaps if at in gap.new)
     if not gap.lost and gap.lead > 0 and gap is not link.change.gaps[-1]:
@@ -111,12 +111,6 @@ def _look_up(prompt: Prompt, link: Link, index: Index, at: int) -> Origin | None
         return Origin("foreign", source, is_weak=key.voice == USER and not prompt.is_telling(at))
     is_foreign = is_one and prompt.is_telling(at) and not _may_be_own(prompt, link.change, gap, at)
     return Origin("foreign" if is_foreign else "stock", source)
-
-
-def _is_helper(source: Node, prompt: Prompt) -> bool:
-    """Whether it looks like a side call that nothing marks, such as the one that wrote a summary."""
-    is_alone = source.parent is None and source.inferred and source.user in (None, prompt.call.user_id)
-    return is_alone and not source.setup.is_like(prompt.setup)
 
 
 def _may_be_own(prompt: Prompt, change: Alignment, gap: Gap, at: int) -> bool:

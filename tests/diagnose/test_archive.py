@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+import sqlite3
 import stat
 import urllib.request
 from contextlib import closing
@@ -128,6 +129,18 @@ def test_an_index_that_is_read_from_disk_agrees_with_one_in_memory(archive, agen
     standing = {call_id: [f.detail for f in own] for call_id, own in findings_by_call(expected).items()}
     assert found == standing
     assert len(found) > 20
+
+
+def test_a_damaged_page_of_the_index_is_noticed(archive, chats, caplog):
+    history = chats.talk("Ann", 3)
+    record(archive, chats.exchanges)
+    with closing(sqlite3.connect(archive.folder.cache / "conversations.sqlite")) as db, db:
+        (page,) = db.execute("SELECT nodes FROM pages").fetchone()
+        db.execute("UPDATE pages SET nodes = ?", [page[:-9] + bytes([page[-9] ^ 1]) + page[-8:]])
+    chats.talk("Ann again", 1, history=history)
+    record(archive, chats.exchanges[3:])
+    assert "built again" in caplog.text
+    assert archive.query("SELECT turn FROM calls ORDER BY started_at").rows == [(1,), (2,), (3,), (4,)]
 
 
 def test_the_index_is_private_and_holds_no_text(archive, chats):

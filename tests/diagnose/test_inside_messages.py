@@ -321,6 +321,7 @@ def test_what_two_users_type_before_the_apps_reminder_is_no_leak():
         chat([*opening, reminder], "Hello, Bob.", meta={"user": "bob"}),
         chat([*opening, assistant("Hello, Bob."), typed, reminder], "Noted.", meta={"user": "bob"}),
         chat([SHOP, typed, reminder], "On its way.", meta={"user": "cy"}),
+        chat([SHOP, user(f"A pedal has come off. {ADDRESS}"), reminder], "Sorry.", meta={"user": "di"}),
     ]
     assert found(calls) == []
 

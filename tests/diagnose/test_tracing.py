@@ -69,7 +69,7 @@ def test_a_fact_on_a_losing_branch_was_lost_to_the_race(chats):
 
 def test_side_calls_and_sub_agents_are_not_the_last_turn(chats):
     history = chats.talk("Ann", 1, history=opened(chats), meta=META)
-    chats.send([system("Search."), user("Find the depot.")], "Leeds.", meta=META)
+    chats.send([system("Search."), user(f"Find the depot: {history[-2]['content']}")], "Leeds.", meta=META)
     chats.send([user(f"Title for {history[-1]}")], "An order", meta=META | {"purpose": "title"})
     assert (why(chats).verdict, why(chats).call_id) == ("present", chats.ids[1])
 

@@ -275,6 +275,20 @@ def test_a_summary_may_replace_every_turn(chats, meta, form):
     assert (chats.found(), trace.verdict, trace.summary_call_id) == ([], "lost_in_summary", writer)
 
 
+def test_a_summary_that_is_written_again_may_lose_the_fact_with_no_turn_lost(chats):
+    send(chats, [[], [0], [0, 1], [0, 1, 2]])
+    transcript = "\n".join(message["content"] for at in range(3) for message in exchange(at))
+    history = exchange(3)
+    for number, subject in ((4, "the parcel K-4410"), (5, "a parcel of theirs")):
+        summary = f"The customer has been asking us about {subject}."
+        writer = chats.send([system("Sum up."), user(transcript)], summary, meta=META)
+        asked, answer = exchange(number)
+        chats.send([system(f"{PROMPT['content']}\n{summary}"), *history, asked], answer, meta=META)
+        history += [asked, answer]
+    trace = trace_fact(build_tree(chats.linked()), ["K-4410"])
+    assert (trace.verdict, trace.summary_call_id) == ("lost_in_summary", writer)
+
+
 def test_a_title_call_of_an_app_with_no_system_prompt_is_no_restart(chats):
     history = []
     for number in range(4):

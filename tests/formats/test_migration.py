@@ -71,7 +71,7 @@ def test_a_new_call_continues_an_old_one_of_which_only_hashes_were_kept(archive)
         pytest.param("tapeduck.store.db.snapshot", "write_batch", "after", id="while copying"),
         pytest.param("tapeduck.store.ingest.migration", "_replace", "before", id="before the rename"),
         pytest.param("tapeduck.store.ingest.migration", "_delete_tail", "before", id="after the rename"),
-        pytest.param("tapeduck.diagnose.audit", "_relink", "after", id="while linking"),
+        pytest.param("tapeduck.diagnose.audit", "_write", "after", id="while linking"),
     ],
 )
 def test_a_kill_at_any_step_loses_and_repeats_nothing(archive, run, module, name, when):

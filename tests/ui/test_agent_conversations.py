@@ -188,5 +188,5 @@ def test_real_apps_that_lose_nothing_are_one_branch_with_no_loss(archive, framew
     path = chat.branch_through(tree, None)
     assert path == [at for at, turn in enumerate(tree.turns) if turn.relation != "side"]
     assert len(path) >= 8
-    assert not any(tree.turns[at].lost for at in path)
+    assert not any(tree.turns[at].dropped or tree.turns[at].replaced for at in path)
     assert {aside.name for group in asides_of(tree).values() for aside in group} == asides
