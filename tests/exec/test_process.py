@@ -2,16 +2,19 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
 
+import duckdb
 import pytest
 
 from tests.exec.support import program
 from tests.support.processes import TAPEDUCK, is_alive, wait_for
+from tests.support.traffic import record
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs what only Linux tells of a process")
 
@@ -97,6 +100,38 @@ def test_the_program_dies_with_a_killed_command_and_its_calls_stay(launch, archi
     wait_for(lambda: not is_alive(pid))
     archive.catch_up()
     assert archive.query("SELECT reply_text FROM calls").rows == [("Hello.",)]
+
+
+@on_linux
+def test_the_second_process_ends_with_a_killed_command_and_is_not_missed_if_killed(launch, archive):
+    def waiting_run():
+        Path("signals").unlink(missing_ok=True)
+        code = "ask('Hi'); open('signals', 'w').write(f'{os.getpid()}\\n'); sys.exit(int(input()))"
+        wrapper = launch(code, start_new_session=True, stdin=subprocess.PIPE, stderr=subprocess.PIPE)
+        [pid] = logged(1)
+        [second] = set(Path(f"/proc/{wrapper.pid}/task/{wrapper.pid}/children").read_text().split()) - {pid}
+        return wrapper, int(second)
+
+    wrapper, second = waiting_run()
+    wrapper.kill()
+    wrapper.communicate(timeout=60)
+    wait_for(lambda: not is_alive(second))
+
+    wrapper, second = waiting_run()
+    os.kill(second, signal.SIGKILL)
+    _, said = wrapper.communicate(b"5\n", timeout=60)
+    assert (wrapper.returncode, said.partition(b",")[0]) == (5, b"tapeduck: recorded 1 call")
+    assert archive.query("SELECT reply_text FROM calls").rows == [("Hello.",)] * 2
+
+
+def test_an_archive_of_a_newer_format_is_refused_before_the_program_starts(launch, archive):
+    record(archive, [])
+    with duckdb.connect(archive.folder.database) as connection:
+        connection.execute("INSERT INTO store.migrations VALUES (99, now())")
+    wrapper = launch("open('ran', 'w')", stderr=subprocess.PIPE, text=True)
+    _, said = wrapper.communicate(timeout=60)
+    assert re.fullmatch(r"Error: .*format 99.*\n", said)
+    assert not Path("ran").exists()
 
 
 def test_a_long_lived_programs_calls_are_archived_as_it_goes(execute, gateway, monkeypatch):

@@ -17,7 +17,7 @@ from tapeduck.exec.environment import Routes
 from tapeduck.exec.hosting import Stage
 from tapeduck.exec.playing import PlaybackLog
 from tapeduck.exec.program import Exit
-from tapeduck.exec.recording import code_version, prepare, record, tag_headers
+from tapeduck.exec.recording import code_version, record, tag_headers
 from tapeduck.proxy.errors import ProxyError
 from tapeduck.proxy.headers import CALL_ID, RECORD_HEADER
 from tapeduck.proxy.outbound import Rewrite
@@ -60,13 +60,14 @@ class ForkedRun:
 def fork(
     stage: Stage,
     routes: Routes,
+    router: Router,
     recordings: Recordings,
     point: ForkPoint,
     edit: ForkEdit,
     tags: dict[str, str],
     log: PlaybackLog,
 ) -> ForkedRun:
-    router = prepare(routes.config, tags)
+    """`router` is from `prepare`."""
     adjustments: dict[str, None] = {}
     with archive_for(routes.config).journal("proxy") as journal:
         recorder = _UnsentCalls(routes.config, journal, router, tags)

@@ -5,9 +5,7 @@ import os
 import secrets
 import string
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from importlib import import_module
 from urllib.request import getproxies
 
 from tapeduck.app import git_commit, headers
@@ -15,6 +13,7 @@ from tapeduck.config import Config
 from tapeduck.exec.environment import Routes, live_variables
 from tapeduck.exec.hosting import Stage
 from tapeduck.exec.program import Exit
+from tapeduck.exec.second_process import SecondProcess
 from tapeduck.proxy.relay import Relay
 from tapeduck.proxy.routing import InnerProxy, Router
 from tapeduck.proxy.server import Handler, leads_to
@@ -22,7 +21,6 @@ from tapeduck.serve.children import Child
 from tapeduck.serve.opening import open_to_calls
 from tapeduck.serve.worker import check_git_dir, router_for, running_worker
 from tapeduck.store.folder import Folder
-from tapeduck.store.ingest import coordination
 from tapeduck.store.journal.writer import live_writers
 from tapeduck.store.privacy.salt import configured_salt
 from tapeduck.store.recorded_settings import with_saved_rules
@@ -33,12 +31,6 @@ from tapeduck.wire.metadata import EXEC_TAGS
 TAG = "exec"
 _ARCHIVER_DELAY_SECONDS = 5.0
 """A program that ends sooner is archived at its end, which saves starting a process."""
-_NEEDED_AT_THE_END = (
-    "tapeduck.wiring",
-    "tapeduck.store.ingest.archiver",
-    "tapeduck.diagnose.live",
-    "genai_prices.data",
-)
 _DRAIN_SECONDS = 1.0
 """The program is gone, so a call in flight has only its record to finish."""
 
@@ -64,14 +56,16 @@ def for_one_program(config: Config) -> Config:
     return config.model_copy(update={"proxy": proxy, "app": app})
 
 
-def prepare(config: Config, tags: dict[str, str]) -> Router:
+def prepare(config: Config, tags: dict[str, str], second: SecondProcess) -> Router:
     """Finds every mistake in the set-up before the program starts, and opens the archive to calls."""
     router = router_for(config)
     configured_salt(config.privacy)
     if config.network.ca_file:
         config.network.tls_context()
     check_git_dir(config)
+    second.check_format()
     open_to_calls(Folder.at(config.archive), config)
+    second.create_database()
     router.labels = tag_headers(tags)
     if config.network.http_proxy is None:
         router.proxies = getproxies()
@@ -96,27 +90,9 @@ def record(
             _archiving(routes.config),
             running_worker(routes.config, stage.listener, router, stage.tunnels.serving, step),
         ):
-            warming = asyncio.create_task(asyncio.to_thread(_warm_up, Folder.at(routes.config.archive)))
             yield
-        await warming
 
     return stage.run(proxy, live_variables(os.environ, stage.url, routes))
-
-
-def _warm_up(folder: Folder) -> None:
-    """Does while the program runs what its end would wait for. That step reports whatever fails here."""
-    from tapeduck.store.db import database, schema
-
-    def create_database() -> None:
-        with coordination.archiver_lock(folder).attempt() as mine:
-            if mine and not folder.database.exists():
-                database.create(folder.database)
-
-    with ThreadPoolExecutor(1) as thread:  # DuckDB lets go of the GIL, so the imports go on meanwhile
-        thread.submit(create_database)
-        thread.submit(schema.tables)
-        for module in _NEEDED_AT_THE_END:
-            import_module(module)
 
 
 def _proxies_on_archive(config: Config, router: Router) -> list[str]:

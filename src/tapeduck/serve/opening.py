@@ -14,14 +14,17 @@ log = logging.getLogger(__name__)
 CANNOT_WRITE = "Calls will be relayed, but the archive cannot be written just now: %s"
 
 
-def open_to_calls(folder: Folder, config: Config) -> None:
-    """Refuses an archive of a newer format, and saves the rules by which any command must seal the calls."""
-    folder.create()
+def refuse_newer_archive(folder: Folder) -> None:
     if folder.database.exists():
         from tapeduck.store.db import database
 
         with suppress(database.Busy, database.Unreadable):
             database.stored_version(folder, timeout=2.0)
+
+
+def open_to_calls(folder: Folder, config: Config) -> None:
+    """Saves the rules by which any command must seal the calls. Call `refuse_newer_archive` first."""
+    folder.create()
     if changes_privacy(folder, config.privacy):
         _finish_under_old_rules(folder, config)
     try:

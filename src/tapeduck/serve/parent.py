@@ -13,7 +13,7 @@ from tapeduck.config import Config
 from tapeduck.proxy.server import listen, refuse_loop, url_of
 from tapeduck.serve.children import Child
 from tapeduck.serve.logs import Log
-from tapeduck.serve.opening import CANNOT_WRITE, open_to_calls
+from tapeduck.serve.opening import CANNOT_WRITE, open_to_calls, refuse_newer_archive
 from tapeduck.serve.worker import check_git_dir, router_for, running_worker
 from tapeduck.store.db import database, schema
 from tapeduck.store.folder import FORMAT_VERSION, Folder
@@ -37,6 +37,7 @@ def serve(config: Config) -> None:
         Log(config.proxy.log)
         if kept := [name for name, value in config.privacy if value != getattr(given, name)]:
             log.info("Keeping the archive's %s. To loosen that, set it under [privacy].", " and ".join(kept))
+        refuse_newer_archive(Folder.at(config.archive))
         open_to_calls(Folder.at(config.archive), config)
         _show_tail(Folder.at(config.archive))
         uvloop.run(_run(config, listener))

@@ -123,26 +123,31 @@ def command(
     if not (flags["calibrate"] and fixture):
         _refuse(("save",), "needs --calibrate, and a --playback FIXTURE to save the flags beside.")
 
-    from tapeduck.cli.commands.exec_job import Job
-    from tapeduck.cli.commands.playback import load_recordings
-    from tapeduck.exec.hosting import staged
     from tapeduck.exec.program import Program
-    from tapeduck.proxy.hosts import ModelHosts
+    from tapeduck.exec.second_process import second_process
+    from tapeduck.store.folder import Folder
 
     caller = click.get_current_context().find_object(Caller)
     stdout = sys.stderr.fileno() if flags["calibrate"] else None  # which leaves stdout to the flags
     program = Program(arguments, caller.umask if caller else -1, stdout)
     config = site.config({"upstream": flags["upstream"]})
-    calls = load_recordings(site, config, selection, fixture) if is_playing else []
-    # A fixture may come from anyone, so it has no say in which hosts a live run opens.
-    hosts = ModelHosts(config.exec.hosts, () if flags["fork_at"] else calls)
-    with staged(program, hosts, intercept=flags["intercept"]) as stage:
-        if is_playing:
-            from tapeduck.cli.commands.exec_playback import PlaybackJob
+    is_recorded = not is_playing or bool(flags["fork_at"])
+    with second_process(Folder.at(config.archive), is_wanted=is_recorded) as second:
+        from tapeduck.cli.commands.exec_job import Job
+        from tapeduck.cli.commands.playback import load_recordings
+        from tapeduck.exec.hosting import staged
+        from tapeduck.proxy.hosts import ModelHosts
 
-            ended = PlaybackJob(site, config, stage, flags, fixture).run(calls)
-        else:
-            ended = Job(site, config, stage, flags).record()
+        calls = load_recordings(site, config, selection, fixture) if is_playing else []
+        # A fixture may come from anyone, so it has no say in which hosts a live run opens.
+        hosts = ModelHosts(config.exec.hosts, () if flags["fork_at"] else calls)
+        with staged(program, hosts, intercept=flags["intercept"]) as stage:
+            if is_playing:
+                from tapeduck.cli.commands.exec_playback import PlaybackJob
+
+                ended = PlaybackJob(site, config, stage, second, flags, fixture).run(calls)
+            else:
+                ended = Job(site, config, stage, second, flags).record()
     ended.pass_on()
 
 

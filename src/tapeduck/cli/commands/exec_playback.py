@@ -4,17 +4,16 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tapeduck.cli.commands.exec_job import NO_CALL, Job, leave, say
+from tapeduck.cli.commands.exec_job import NO_CALL, Job, leave, say, unseen_line
 from tapeduck.cli.commands.playback import report_unplayable
 from tapeduck.cli.output import note
 from tapeduck.cli.views.fork import fork_lines
-from tapeduck.cli.views.recorded_run import unseen_line
 from tapeduck.exec.editing import ForkEdit, fork_edits
 from tapeduck.exec.environment import Routes
 from tapeduck.exec.forking import PLAYED_NOTE, fork
 from tapeduck.exec.playing import PlaybackLog, play
 from tapeduck.exec.program import Exit
-from tapeduck.exec.recording import TAG, new_tag
+from tapeduck.exec.recording import TAG, new_tag, prepare
 from tapeduck.proxy.playback.calibration import LenientRecordings, calibrate, is_in_body
 from tapeduck.proxy.playback.fork import ForkPoint
 from tapeduck.proxy.playback.recordings import Recordings, difference_lines, why_unplayable
@@ -82,7 +81,10 @@ class PlaybackJob(Job):
         if point.number is not None:
             _check_fork_point(calls, point.number, has_reply=point.reply is not None)
         say(f"{_fork_plan(point, edit, routes)} The program's own tools really run, from its first step.")
-        forked = fork(self.stage, routes, recordings, point, edit, {TAG: tag} | _ancestry(calls), log)
+        tags = {TAG: tag} | _ancestry(calls)
+        router = prepare(routes.config, tags, self.second)
+        forked = fork(self.stage, routes, router, recordings, point, edit, tags, log)
+        summary = self._archive_calls(tag)
         failure = self._problems(log, _CALIBRATE)
         if forked.adjustments:
             say(f"live calls were adjusted: {'; '.join(forked.adjustments)}.")
@@ -91,7 +93,7 @@ class PlaybackJob(Job):
                 say(f"forked at call {forked.number}, the first that was not recorded.")
             self._compare(calls, forked.number, tag)
         if forked.number or point.number:
-            self._sum_up(tag)
+            self._sum_up(summary)
         if failure is None and forked.number is None:
             reason = f"The program ended before call {point.number}" if point.number else "No request missed"
             failure = Inconclusive(f"{reason}, so nothing was forked.")

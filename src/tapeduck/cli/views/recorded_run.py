@@ -1,11 +1,12 @@
-"""The few lines with which `exec` ends."""
+"""The few lines with which `exec` ends. Its second process makes them, so nothing here loads the proxy."""
 
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tapeduck.exec.watching import can_watch
-from tapeduck.proxy.tunnels import Tunnels
+from tapeduck.cli.options import Site
+from tapeduck.config import Config
+from tapeduck.store.errors import TapeduckError
 from tapeduck.store.records import PLAYED
 from tapeduck.store.selection import Selection
 from tapeduck.terminal import count_of, dollars
@@ -13,7 +14,6 @@ from tapeduck.terminal import count_of, dollars
 if TYPE_CHECKING:
     from tapeduck.store.archive import Archive
 
-_HOSTS_SHOWN = 5
 _TOTALS = """
     SELECT count(*), count(*) FILTER (source = $played), count(*) FILTER (outcome != 'ok'),
         sum(cost_usd) FILTER (source != $played), count(*) FILTER (cost_usd IS NULL AND outcome = 'ok')
@@ -23,8 +23,17 @@ _FINDINGS = """
     GROUP BY kind, severity ORDER BY list_position(['error', 'warning'], severity) NULLS LAST, kind"""
 
 
-def recorded_lines(archive: "Archive", tag: tuple[str, str], site_flags: Sequence[str]) -> Iterator[str]:
+def recorded_lines(site: Site, config: Config, tag: tuple[str, str]) -> list[str]:
     """Calls, cost, findings, and the command that shows them. Nothing if there was no call."""
+    places = (("--archive", site.archive), ("--config", site.config_file))
+    site_flags = [word for pair in places if pair[1] for word in map(str, pair)]
+    try:
+        return list(_lines(site.open(config), tag, site_flags))
+    except TapeduckError as error:  # a fault in the archive must not hide the program's own exit status
+        return [f"the calls tagged {'='.join(tag)} cannot be read just now: {error}"]
+
+
+def _lines(archive: "Archive", tag: tuple[str, str], site_flags: Sequence[str]) -> Iterator[str]:
     calls, values = Selection(tags=[tag]).query("call_id, source, outcome, cost_usd")
     totals = archive.query(_TOTALS.format(calls=calls), values | {"played": PLAYED})
     [(count, played, failed, cost, unpriced)] = totals.rows
@@ -41,22 +50,3 @@ def recorded_lines(archive: "Archive", tag: tuple[str, str], site_flags: Sequenc
     yield f"to look: tapeduck calls {selected}"
     if findings:
         yield f"for the findings: tapeduck check {selected}"
-
-
-def unrecorded_lines(tunnels: Tunnels) -> Iterator[str]:
-    if hosts := tunnels.hosts_that_were("unrecorded"):
-        yield f"NOT recorded: the program's calls to {', '.join(hosts)}. Add --intercept to record them."
-    if hosts := tunnels.hosts_that_were("distrusted"):
-        yield f"calls to {', '.join(hosts)} failed, as the program did not accept tapeduck's certificate."
-
-
-def unseen_line(tunnels: Tunnels) -> str | None:
-    """Where a model may have answered without tapeduck's knowing."""
-    if not can_watch(tunnels.proxies):
-        return "the program has a SOCKS proxy, so its other connections were not seen."
-    if not (hosts := tunnels.hosts_that_were("other")):
-        return None
-    shown = ", ".join(hosts[:_HOSTS_SHOWN])
-    if len(hosts) > _HOSTS_SHOWN:
-        shown += f" and {len(hosts) - _HOSTS_SHOWN:,} more"
-    return f"the program also connected to {shown}. If a model is among them, add it to exec.hosts."
