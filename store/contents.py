@@ -7,7 +7,7 @@ import os
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Literal
@@ -64,6 +64,10 @@ class Contents:
         """A read-only connection. While it is open the tail grows, so close it soon."""
         with database.reading(self.folder) as connection:
             yield connection
+
+    def kept_open(self) -> AbstractContextManager[None]:
+        """For several reads in a row, which then open the file once."""
+        return database.kept_open(self.folder)
 
     def query(self, sql: str, parameters: Parameters = ()) -> Result:
         with self.connect() as connection, sql_errors():

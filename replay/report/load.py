@@ -63,13 +63,14 @@ def load_report(
         raise UsageError(
             f"--gate-on {gate_on} needs a run with --grade or --judge. `replay --from-run` adds one."
         )
-    found = _read_figures(archive, run, max(shown, _FEWEST_LISTED))
-    listed = most_patterns or max(shown, _FEWEST_LISTED)
-    reports = [_model(found, run, listed, *row) for row in found.totals]
-    models = {display_name(one.model, one.is_control): one for one in reports}
-    examples = [one.example_call_id + model.model for model in reports for one in model.patterns]
-    worst = archive.query(queries.WORST, {"run": run.run_id, "shown": shown, "examples": examples}).rows
-    differences = load_differences(archive, run, worst)
+    with archive.kept_open():
+        found = _read_figures(archive, run, max(shown, _FEWEST_LISTED))
+        listed = most_patterns or max(shown, _FEWEST_LISTED)
+        reports = [_model(found, run, listed, *row) for row in found.totals]
+        models = {display_name(one.model, one.is_control): one for one in reports}
+        examples = [one.example_call_id + model.model for model in reports for one in model.patterns]
+        worst = archive.query(queries.WORST, {"run": run.run_id, "shown": shown, "examples": examples}).rows
+        differences = load_differences(archive, run, worst)
     differing = sum(m.counts[verdict] for m in reports if not m.is_control for verdict in _DIFFERING)
     return Report(
         run_id=run.run_id,
@@ -168,7 +169,9 @@ def _read_figures(archive: Archive, run: Run, shown: int) -> _Figures:
 
         results = queries.RESULTS
         if run.selected_calls <= _SMALL_RUN_CALLS and not run.options.window:  # which needs the requests
-            rows(f"CREATE TEMP TABLE gathered AS SELECT * EXCLUDE (request, response) FROM ({results})")
+            rows(
+                f"CREATE OR REPLACE TEMP TABLE gathered AS SELECT * EXCLUDE (request, response) FROM ({results})"
+            )
             results = "FROM gathered"
         opening = f"WITH results AS NOT MATERIALIZED ({results})"
         return _Figures.read(lambda query: rows(opening + query), run, archive.pricing)

@@ -7,9 +7,11 @@ inside to leave. Other DuckDB clients know only DuckDB's own lock, so opening is
 import os
 import re
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -44,22 +46,59 @@ class Unreadable(TapeduckError):
         super().__init__(f"Cannot open {path}: {str(error).rstrip('.')}. {remedy}")
 
 
+@dataclass
+class _Reader:
+    held: ExitStack
+    """Closes the connection, and frees the locks."""
+    connection: DuckDBPyConnection
+    version: int
+    shows_tail: bool | None = None
+    """None until its views are chosen."""
+
+
+class _Kept(threading.local):
+    def __init__(self) -> None:
+        self.readers: dict[Path, list[_Reader]] = {}
+        """For each folder that this thread keeps open, the readers that are not in use."""
+
+
+_kept = _Kept()
+
+
+@contextmanager
+def kept_open(folder: Folder) -> Iterator[None]:
+    """This thread's reads share a connection, for opening costs more than most queries do.
+
+    No other writer gets in meanwhile, so the block should be brief. A write of its own ends the sharing.
+    """
+    is_outermost = folder.root not in _kept.readers
+    _kept.readers.setdefault(folder.root, [])
+    try:
+        yield
+    finally:
+        if is_outermost:
+            _stop_keeping(folder)
+
+
 @contextmanager
 def reading(folder: Folder, timeout: float = 30.0) -> Iterator[DuckDBPyConnection]:
     """A read-only connection whose views include this folder's own tail. Hold it briefly."""
-    with _queued(folder, timeout, shared=True), memory_connection() as connection:
-        _attach(connection, folder.database, "READ_ONLY", timeout)
-        _known_version(connection, folder)
-        tail = folder.tail if folder.tail_files() else None
-        if not schema.views_are_current(connection, folder.tail, tail):
-            # The stored views are an older version's, or would read the tail of the folder that this was.
-            schema.use_stand_in_views(connection, "archive.store", tail)
+    with _reader(folder, timeout) as reader:
+        connection, tail = reader.connection, folder.tail if folder.tail_files() else None
+        if reader.shows_tail != bool(tail):
+            if reader.shows_tail is not None:
+                connection.execute("USE archive")
+            if not schema.views_are_current(connection, folder.tail, tail):
+                # The stored views are an older version's, or would read the tail of the folder that this was.
+                schema.use_stand_in_views(connection, "archive.store", tail)
+            reader.shows_tail = bool(tail)
         yield connection
 
 
 @contextmanager
 def writing(folder: Folder, timeout: float, threads: int = 1) -> Iterator[DuckDBPyConnection]:
     """The file, open for writing. Only the archiver may call this."""
+    _stop_keeping(folder)
     with _queued(folder, timeout, shared=False), memory_connection() as connection:
         _prepare_writer(connection, folder, threads)
         _attach(connection, folder.database, _WRITE_OPTIONS, timeout)
@@ -69,9 +108,33 @@ def writing(folder: Folder, timeout: float, threads: int = 1) -> Iterator[DuckDB
 
 def stored_version(folder: Folder, timeout: float = 30.0) -> int:
     """The format of the file, which is refused if it is newer than this code."""
-    with _queued(folder, timeout, shared=True), memory_connection() as connection:
+    with _reader(folder, timeout) as reader:
+        return reader.version
+
+
+@contextmanager
+def _reader(folder: Folder, timeout: float) -> Iterator[_Reader]:
+    idle = _kept.readers.get(folder.root)
+    reader = idle.pop() if idle else _open_reader(folder, timeout)
+    with reader.held:
+        yield reader
+        if idle is not None and _kept.readers.get(folder.root) is idle:
+            reader.connection.abort()  # a result that was not read to its end would block the next query
+            idle.append(replace(reader, held=reader.held.pop_all()))
+
+
+def _open_reader(folder: Folder, timeout: float) -> _Reader:
+    with ExitStack() as held:
+        held.enter_context(_queued(folder, timeout, shared=True))
+        connection = held.enter_context(memory_connection())
         _attach(connection, folder.database, "READ_ONLY", timeout)
-        return _known_version(connection, folder)
+        version = _known_version(connection, folder)
+        return _Reader(held.pop_all(), connection, version)
+
+
+def _stop_keeping(folder: Folder) -> None:
+    for reader in _kept.readers.pop(folder.root, []):
+        reader.held.close()
 
 
 def _known_version(connection: DuckDBPyConnection, folder: Folder) -> int:

@@ -64,8 +64,9 @@ class Archiver:
         self._damage: list[Row] = []
         folder.create()
         self._home = folder.root.stat()
-        self._progress = self._recover()
-        self._forgotten = Forgotten(folder, self.keys)
+        with database.kept_open(folder):
+            self._progress = self._recover()
+            self._forgotten = Forgotten(folder, self.keys)
         cursors = self._progress.cursors
         self._readers = {writer: self._reader(writer, cursors[writer]) for writer in cursors}
 

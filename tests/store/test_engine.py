@@ -13,6 +13,10 @@ import pytest
 import tapeduck
 from tapeduck.store.contents import Contents
 from tapeduck.store.db.engine import adjust, beware_of, memory_connection, use_kept
+from tapeduck.store.decoder import Decoder
+from tapeduck.store.errors import UsageError
+from tapeduck.store.ingest import coordination
+from tapeduck.store.locks import own_descriptors
 from tests.support import traffic
 
 STATE = """
@@ -91,6 +95,37 @@ def test_copies_that_need_views_in_memory_each_show_their_own_calls(archive):
             shutil.copytree("archive", f"copy-{count}")
     counts = [Contents(f"copy-{count}").query("SELECT count(*) FROM calls").rows for count in (1, 2, 1)]
     assert counts == [[(1,)], [(2,)], [(1,)]]
+
+
+def test_reads_that_are_kept_open_share_a_connection_until_an_error_a_write_or_the_end(archive):
+    def connection():
+        with archive.connect() as found:
+            return found
+
+    traffic.record(archive, [traffic.chat([traffic.user("Hi")])])
+    with archive.kept_open():
+        first = connection()
+        with archive.kept_open(), archive.connect() as outer:
+            assert outer is first is not connection()
+        assert connection() is first
+        with pytest.raises(UsageError):
+            archive.query("FROM nowhere")
+        assert connection() is not first
+        traffic.record(archive, [traffic.chat([traffic.user("Again")])])
+        assert archive.query("SELECT count(*) FROM calls").rows == [(2,)]
+    with archive.kept_open():
+        assert connection() is connection()
+    assert own_descriptors(archive.folder.database) == []
+
+
+def test_reads_that_are_kept_open_show_a_tail_file_that_came_meanwhile(archive):
+    traffic.record(archive, [traffic.chat([traffic.user("Hi")])])
+    with archive.journal("test") as journal:
+        journal.add_call(Decoder().decode(traffic.chat([traffic.user("Again")])))
+    with archive.kept_open(), coordination.take_over(archive.folder, archive.settings, None) as archiver:
+        assert archive.query("SELECT count(*) FROM calls").rows == [(1,)]
+        archiver.seal_all()
+        assert archive.query("SELECT count(*) FROM calls").rows == [(2,)]
 
 
 def test_a_file_is_whole_and_free_once_the_use_ends(tmp_path):

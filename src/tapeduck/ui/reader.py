@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from typing import TypeVar
 
@@ -37,7 +37,7 @@ class Reader:
 
         def caught_up() -> T:
             self._catch_up()
-            with closing(opening):
+            with opening.kept_open():
                 return work(opening)
 
         try:
@@ -60,24 +60,18 @@ class Reader:
 
 
 class _Opening(Archive):
-    """The archive for one page. Its queries share a connection, for opening costs more than most do."""
+    """The archive for one page, whose query another thread can stop."""
 
     def __init__(self, archive: Archive) -> None:
         super().__init__(archive.folder.root, archive.settings)
-        self._held = ExitStack()
         self._connection: DuckDBPyConnection | None = None
 
     @contextmanager
     def connect(self) -> Iterator[DuckDBPyConnection]:
-        if self._connection is None:
-            self._connection = self._held.enter_context(super().connect())
-        yield self._connection
-        self._connection.abort()  # a result that was not read to its end would block the next query
+        with super().connect() as self._connection:
+            yield self._connection
 
     def interrupt(self) -> None:
         if self._connection is not None:
             with suppress(duckdb.ConnectionException):  # it has just been closed
                 self._connection.interrupt()
-
-    def close(self) -> None:
-        self._held.close()
