@@ -29,20 +29,19 @@ _PATTERNS = f"""
         AND (impact != 'detail' OR (call_id, model) IN (SELECT (call_id, model) {_OWN} AND impact = 'detail'))
     GROUP BY call_id, model"""
 _WAITING = f"""
-    SELECT call_id, model, count(*) OVER () FROM ({_OWN} AND {_WAITS})
-    LEFT JOIN ({_PATTERNS}) USING (call_id, model)
-    WHERE $pattern IS NULL OR list_contains(patterns, $pattern)
+    SELECT call_id, model, count(*) OVER () FROM own
+    WHERE {_WAITS} AND ($pattern IS NULL OR list_contains(patterns, $pattern))
     ORDER BY {queries.WORST_FIRST} LIMIT $most OFFSET $skipped"""
 _SAMPLE = f"""
     SELECT call_id, model, turn, count(*) OVER () FROM ({queries.SAMPLE})
     WHERE review IS NULL AND model = coalesce($model, model) ORDER BY model, turn LIMIT $most"""
-_ALIKE = f"""
-    WITH results AS (FROM ({_OWN} AND answered) LEFT JOIN ({_PATTERNS}) USING (call_id, model)),
-    chosen AS (FROM results WHERE call_id = $call)
-    SELECT call_id, model FROM results AS other WHERE call_id = $call OR ({_WAITS} AND EXISTS (
+_ALIKE = f""",
+    results AS (FROM own WHERE answered),
+    chosen AS (FROM results WHERE call_id IN $calls)
+    SELECT call_id, model FROM results AS other WHERE call_id IN $calls OR ({_WAITS} AND EXISTS (
         FROM chosen WHERE chosen.model = other.model AND (
             (chosen.draft_sha256, chosen.response) = (other.draft_sha256, other.response)
-            OR ($whole_pattern AND chosen.patterns = other.patterns)
+            OR chosen.patterns = other.patterns
         )
     ))"""
 _STANDING_MARKS = """
@@ -94,7 +93,7 @@ def worst_first(
     pattern: str | None = None,
 ) -> Queue:
     values = {"run": run_id, "model": model, "pattern": pattern, "most": most, "skipped": skipped}
-    rows = archive.query(_WAITING, values).rows
+    rows = archive.query(_with_own(patterns=pattern is not None) + _WAITING, values).rows
     return Queue([ResultKey(*row[:2]) for row in rows], rows[0][2] if rows else 0)
 
 
@@ -105,20 +104,30 @@ def random_sample(archive: Archive, run_id: str, model: str | None, most: int) -
 
 
 def marked_with(
-    archive: Archive, run_id: str, call_id: str, model: str | None, *, whole_pattern: bool
+    archive: Archive, run_id: str, call_ids: Sequence[str], model: str | None, *, whole_pattern: bool
 ) -> list[ResultKey]:
-    """The result, and those that wait with the same reply to the same request, or with the same pattern."""
-    values = {"run": run_id, "call": call_id, "model": model, "whole_pattern": whole_pattern}
-    keys = [ResultKey(*row) for row in archive.query(_ALIKE, values).rows]
-    models = sorted({key.model for key in keys})
-    if not models:
-        whose = f" of {model}" if model else ""
-        raise UsageError(f"Run {short_id(run_id)} has no reply{whose} to call {short_id(call_id)}.")
-    if len(models) > 1:
-        raise UsageError(
-            f"Call {short_id(call_id)} has replies of {' and '.join(models)}. Name one with --model."
-        )
+    """Their results, and those that wait with the same reply to the same request, or the same pattern."""
+    if not call_ids:
+        return []
+    values = {"run": run_id, "calls": list(call_ids), "model": model}
+    keys = [ResultKey(*row) for row in archive.query(_with_own(patterns=whole_pattern) + _ALIKE, values).rows]
+    for call_id in call_ids:
+        models = sorted({key.model for key in keys if key.call_id == call_id})
+        if not models:
+            whose = f" of {model}" if model else ""
+            raise UsageError(f"Run {short_id(run_id)} has no reply{whose} to call {short_id(call_id)}.")
+        if len(models) > 1:
+            raise UsageError(
+                f"Call {short_id(call_id)} has replies of {' and '.join(models)}. Name one with --model."
+            )
     return keys
+
+
+def _with_own(*, patterns: bool) -> str:
+    """The candidates' results. Their patterns are NULL unless wanted, for those double a query's time."""
+    if patterns:
+        return f"WITH own AS (FROM ({_OWN}) LEFT JOIN ({_PATTERNS}) USING (call_id, model))"
+    return f"WITH own AS (SELECT *, NULL::VARCHAR[] AS patterns {_OWN})"
 
 
 def mark(

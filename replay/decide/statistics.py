@@ -19,6 +19,7 @@ import pyarrow
 import pyarrow.compute as vector
 
 _DRAWS = 4000
+_ZEROS = pyarrow.array([0.0] * _DRAWS, pyarrow.float64())
 # For a yes-or-no outcome, 1 gives the Clopper-Pearson interval, which is wider than need be, and 0.5
 # that of Jeffreys, whose coverage dips to 92% where changes are rare.
 _IMAGINED_WEIGHT = 0.7
@@ -65,11 +66,11 @@ def interval(
     drawn_calls, drawn_excess, drawn_open = _drawn_totals(clusters, seed)
     # As long as the conversation that a random call is in: long ones are what moves the rate.
     length = sum(cluster.calls**2 * count for cluster, count in clusters.items()) / calls
-    imagined = vector.multiply(_weights(seed, 0, _IMAGINED_WEIGHT), length)
+    imagined = _times(_weights(seed, 0, _IMAGINED_WEIGHT), length)
 
     def bound(open_share: Any, imagined_sign: float, quantile: float) -> float:
         counted = vector.add(drawn_excess, vector.multiply(drawn_open, open_share))
-        counted = vector.add(counted, vector.multiply(imagined, imagined_sign))
+        counted = vector.add(counted, _times(imagined, imagined_sign))
         rates = vector.divide(counted, vector.add(drawn_calls, imagined))
         return float(vector.quantile(rates, quantile)[0].as_py())
 
@@ -81,14 +82,18 @@ def interval(
 
 def _drawn_totals(clusters: ClusterCounts, seed: int) -> list[Any]:
     """Like conversations' weights add up to one gamma variate, so the work does not grow with the run."""
-    totals = [pyarrow.repeat(0.0, _DRAWS)] * len(Cluster._fields)
+    totals = [_ZEROS] * len(Cluster._fields)
     for slot, (cluster, count) in enumerate(sorted(clusters.items()), start=1):
         weights = _weights(seed, slot, count)
         totals = [
-            vector.add(total, vector.multiply(weights, float(value)))
-            for total, value in zip(totals, cluster, strict=True)
+            vector.add(total, _times(weights, value)) for total, value in zip(totals, cluster, strict=True)
         ]
     return totals
+
+
+def _times(draws: Any, factor: float) -> Any:
+    """Arrow takes twenty times as long to guess the type of a number as to multiply by it."""
+    return vector.multiply(draws, pyarrow.scalar(float(factor), pyarrow.float64()))
 
 
 def _rejected_shares(sample: Sample, seed: int) -> tuple[Any, Any]:
@@ -102,6 +107,6 @@ def _rejected_shares(sample: Sample, seed: int) -> tuple[Any, Any]:
 @lru_cache(maxsize=512)
 def _weights(seed: int, slot: int, count: float) -> Any:
     if not count:
-        return pyarrow.repeat(0.0, _DRAWS)
+        return _ZEROS
     draw = random.Random(f"{seed} {slot}").gammavariate
     return pyarrow.array([draw(count, 1.0) for _ in range(_DRAWS)], pyarrow.float64())

@@ -169,9 +169,8 @@ def _read_figures(archive: Archive, run: Run, shown: int) -> _Figures:
 
         results = queries.RESULTS
         if run.selected_calls <= _SMALL_RUN_CALLS and not run.options.window:  # which needs the requests
-            rows(
-                f"CREATE OR REPLACE TEMP TABLE gathered AS SELECT * EXCLUDE (request, response) FROM ({results})"
-            )
+            without_bodies = f"SELECT * EXCLUDE (request, response) FROM ({results})"
+            rows(f"CREATE OR REPLACE TEMP TABLE gathered AS {without_bodies}")
             results = "FROM gathered"
         opening = f"WITH results AS NOT MATERIALIZED ({results})"
         return _Figures.read(lambda query: rows(opening + query), run, archive.pricing)

@@ -83,11 +83,10 @@ def _mark(
     marks: dict[ResultKey, Review] = {}
     with archive.kept_open():
         for review, calls in given.items():
-            for call in calls:
-                call_id = archive.resolve_id("call", call)
-                for key in marked_with(archive, run.run_id, call_id, model, whole_pattern=whole_pattern):
-                    if marks.setdefault(key, review) != review:
-                        raise UsageError(f"Call {short_id(key.call_id)} would be both accepted and rejected.")
+            call_ids = [archive.resolve_id("call", call) for call in calls]
+            for key in marked_with(archive, run.run_id, call_ids, model, whole_pattern=whole_pattern):
+                if marks.setdefault(key, review) != review:
+                    raise UsageError(f"Call {short_id(key.call_id)} would be both accepted and rejected.")
     mark(archive, run.run_id, marks.items(), note)
     for review in given:
         if count := list(marks.values()).count(review):

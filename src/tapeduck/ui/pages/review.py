@@ -28,7 +28,7 @@ def review(visit: Visit) -> View:
     paging, is_sample = Paging.of(query, worst.total, 1), choice(query, "queue", ["sample"]) is not None
     if "call" in query:
         keys = marking.marked_with(
-            archive, run.run_id, visit.resolve("call", query["call"]), model, whole_pattern=False
+            archive, run.run_id, [visit.resolve("call", query["call"])], model, whole_pattern=False
         )
         keys = [key for key in keys if key.call_id.endswith(query["call"])]
     elif is_sample:
@@ -38,9 +38,9 @@ def review(visit: Visit) -> View:
             archive, run.run_id, model, 1, skipped=paging.skipped, pattern=pattern
         ).keys
     alike = [
-        len(marking.marked_with(archive, run.run_id, *key, whole_pattern=whole))
+        len(marking.marked_with(archive, run.run_id, [key.call_id], key.model, whole_pattern=whole))
         for key in keys
-        for whole in (False, True)
+        for whole in ((False,) if is_sample else (False, True))  # a sample is marked one by one
     ]
     values = {
         "report": load_report(archive, run, shown=0),
@@ -64,7 +64,7 @@ def mark(visit: Visit, form: Mapping[str, str]) -> Redirect:
     elif action and "call" in form:
         review, whole_pattern = _ACTIONS[action]
         call_id = visit.resolve("call", form["call"])
-        keys = marking.marked_with(archive, run_id, call_id, form.get("model"), whole_pattern=whole_pattern)
+        keys = marking.marked_with(archive, run_id, [call_id], form.get("model"), whole_pattern=whole_pattern)
         marking.mark(archive, run_id, [(key, review) for key in keys], form.get("note"))
     else:
         raise UsageError("A mark needs an action and a call.")
