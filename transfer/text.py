@@ -2,11 +2,17 @@
 
 import os
 import re
+import tomllib
 from pathlib import Path
+from typing import Any
 
 import webencodings
 
 from tapeduck.store.errors import UsageError
+
+_MOST_NAME_PARTS = 100
+_TOML_STRING_OR_COMMENT = re.compile(r"""["](?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|#.*""")
+_TOO_MANY_PARTS = re.compile(rf"(?:\.[\w \t-]*+){{{_MOST_NAME_PARTS}}}")
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -27,6 +33,13 @@ def decode_text(data: bytes, name: str) -> str:
     if "\0" in text:
         raise UsageError(f"Cannot read {name}: it holds null bytes, so it is not text. Save it as UTF-8.")
     return re.sub(r"\r\n?", "\n", text)
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """Raises ValueError or RecursionError. tomllib's time grows with the square of a name's parts."""
+    if _TOO_MANY_PARTS.search(_TOML_STRING_OR_COMMENT.sub("", text)):
+        raise ValueError(f"a name has more than {_MOST_NAME_PARTS} dotted parts")
+    return tomllib.loads(text)
 
 
 def invisible_hint(text: str) -> str:

@@ -2,7 +2,6 @@
 
 import ast
 import re
-import tomllib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -18,6 +17,7 @@ from rapidfuzz.distance import Levenshtein
 from tapeduck.replay.diff.changes import Change
 from tapeduck.replay.diff.structure import value_changes
 from tapeduck.replay.diff.words import from_where_they_part, quoted
+from tapeduck.transfer.text import parse_toml
 from tapeduck.wire.jsontext import loads
 
 _FENCED = re.compile(
@@ -101,7 +101,7 @@ def _yaml(source: str) -> Any:
     return documents[0] if len(documents) == 1 else documents
 
 
-_PARSERS: dict[str, Callable[[str], Any]] = {"yaml": _yaml, "yml": _yaml, "toml": tomllib.loads}
+_PARSERS: dict[str, Callable[[str], Any]] = {"yaml": _yaml, "yml": _yaml, "toml": parse_toml}
 _PARSERS |= {"json": loads, "": loads}
 
 

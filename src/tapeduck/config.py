@@ -3,7 +3,6 @@
 import difflib
 import logging
 import os
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args, get_origin
@@ -19,7 +18,7 @@ from tapeduck.replay.settings import ReplaySettings
 from tapeduck.store.errors import UsageError
 from tapeduck.store.folder import DEFAULT_NAME
 from tapeduck.store.settings import BaseUrl, ConfigPath, StoreSettings
-from tapeduck.transfer.text import invisible_hint, read_text
+from tapeduck.transfer.text import invisible_hint, parse_toml, read_text
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +136,7 @@ def _warn_of_misspelt(variables: Mapping[str, str]) -> None:
 def read_toml(file: Path) -> dict[str, Any]:
     text = read_text(file)
     try:
-        return tomllib.loads(text)
+        return parse_toml(text)
     except (ValueError, RecursionError) as error:  # also a number that is too long, or nesting too deep
         hint = " Put a path or pattern with backslashes in 'single quotes'." if "\\" in str(error) else ""
         raise UsageError(f"{file} is not valid TOML: {error}.{hint}{invisible_hint(text)}") from None
@@ -150,7 +149,7 @@ def _put(values: dict[str, Any], key: str, value: Any, source: str) -> None:
         value = Path(value).expanduser().absolute()
     elif isinstance(value, str) and value.startswith(("[", "{")) and source.startswith("TAPEDUCK_"):
         try:
-            value = tomllib.loads(f"value = {value}")["value"]
+            value = parse_toml(f"value = {value}")["value"]
         except (ValueError, RecursionError) as error:
             raise UsageError(f"{source} is not a TOML array or inline table: {error}.") from None
     if isinstance(table, dict):

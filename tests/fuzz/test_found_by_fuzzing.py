@@ -13,6 +13,7 @@ from tapeduck.store.privacy.rules import needs_redaction
 from tapeduck.store.settings import Privacy
 from tapeduck.transfer.foreign_json import read_time
 from tapeduck.transfer.reading import read_calls
+from tapeduck.transfer.text import parse_toml
 from tapeduck.wire.masking import without_credentials
 from tapeduck.wire.passages import passages_of, split_passages, unescaped
 from tapeduck.wire.paths import parse_path
@@ -78,3 +79,12 @@ def test_a_number_with_more_digits_than_python_reads():
     Path("config.toml").write_text(f"port = {'9' * 5000}")
     with pytest.raises(UsageError, match="not valid TOML"):
         load_config()
+
+
+@pytest.mark.parametrize("part", [".a", ' . "a,="', ".'#'"])
+@pytest.mark.parametrize("line", ["[a{}]", "a{} = 1", "b = {{a{} = 1}}"])
+def test_a_toml_name_of_many_parts(line, part):
+    Path("config.toml").write_text(line.format(part * SIZE))
+    with pytest.raises(UsageError, match="more than 100 dotted parts"):
+        load_config()
+    assert parse_toml(f"c = '{'.' * 500}'  # {'.' * 500}\n" + line.format(part * 99))["c"] == "." * 500
