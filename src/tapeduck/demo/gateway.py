@@ -3,8 +3,10 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import socket
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 from aiohttp import web
@@ -29,15 +31,26 @@ _ANSWERS = {
 }
 
 
-@asynccontextmanager
-async def scripted_gateway() -> AsyncIterator[str]:
-    """Yields its base URL, on loopback."""
+@contextmanager
+def scripted_gateway() -> Iterator[str]:
+    """Yields its base URL, on loopback. It runs in a thread, since the commands need the main one."""
+    stop: Future[None] = Future()
+    with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1, "gateway") as thread:
+        url = url_of(listener)
+        serving = thread.submit(asyncio.run, _serve(listener, stop))
+        try:
+            yield f"{url}/v1"
+        finally:
+            stop.set_result(None)
+        serving.result()
+
+
+async def _serve(listener: socket.socket, stop: Future[None]) -> None:
     runner = web.ServerRunner(web.Server(_complete, access_log=None))
     await runner.setup()
-    listener = listen("127.0.0.1", 0)
     try:
         await web.SockSite(runner, listener).start()
-        yield f"{url_of(listener)}/v1"
+        await asyncio.wrap_future(stop)
     finally:
         await runner.cleanup()
 

@@ -5,8 +5,8 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
@@ -28,59 +28,62 @@ _WAITING = """SELECT run_id, if(standing = 'unread', '--accept', '--reject'), ca
   WHERE verdict != 'same' AND run_id = (SELECT max(run_id) FROM replay_runs) ORDER BY ALL"""
 
 
-async def tour(archive: str, upstream: str | None, models: Sequence[str]) -> None:
-    """The first of `models` is recorded, and the others are replayed."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("TAPEDUCK_")}
-    environment |= {"TAPEDUCK_ARCHIVE": archive, "TAPEDUCK_CONFIG": str(workspace.prepare(archive))}
+def tour(commands: click.Command, archive: str, upstream: str | None, models: Sequence[str]) -> None:
+    """The first of `models` is recorded, and the others are replayed.
 
-    async def run(*arguments: str, may_fail: bool = False) -> None:
+    The commands run in this process, for each would take longer to start than to do its work.
+    """
+    for name in [name for name in os.environ if name.startswith("TAPEDUCK_")]:
+        del os.environ[name]
+    os.environ |= {"TAPEDUCK_ARCHIVE": archive, "TAPEDUCK_CONFIG": str(workspace.prepare(archive))}
+
+    def run(*arguments: str, may_fail: bool = False) -> None:
         click.secho(f"\n$ tapeduck {shlex.join(arguments)}", fg="cyan")
-        command = [sys.executable, "-P", "-m", "tapeduck", *arguments]
-        status = await (await asyncio.create_subprocess_exec(*command, env=environment)).wait()
-        if status not in (0, int(may_fail)):
-            raise TapeduckError(
-                f"The demo stopped, for `tapeduck {arguments[0]}` ended with status {status}."
-            )
+        stopped = f"The demo stopped, for `tapeduck {arguments[0]}`"
+        try:
+            commands.main(arguments, "tapeduck", standalone_mode=False)
+        except TapeduckError as error:
+            raise TapeduckError(f"{stopped} failed. {error}") from None
+        except SystemExit as ended:
+            if ended.code not in (0, int(may_fail)):
+                raise TapeduckError(f"{stopped} ended with status {ended.code}.") from None
 
     is_scripted = upstream is None
-    async with AsyncExitStack() as stack:
+    with ExitStack() as stack:
         if upstream is None:
             click.echo("This gateway is scripted: no real model answers, and nothing leaves this machine.")
             click.echo("The SDK, the proxy, the archive and every result below are real.")
-            upstream, models = (
-                await stack.enter_async_context(scripted_gateway()),
-                (RECORDED_MODEL, CANDIDATE_MODEL),
-            )
-            environment.pop("OPENAI_API_KEY", None)
-            environment["no_proxy"] = "*"
+            upstream, models = stack.enter_context(scripted_gateway()), (RECORDED_MODEL, CANDIDATE_MODEL)
+            os.environ.pop("OPENAI_API_KEY", None)
+            os.environ["no_proxy"] = "*"
         _heading(f"1. Record: five releases of a support bot talk to {models[0]}")
-        await _record(Folder.at(archive), upstream, models[0], environment.get("OPENAI_API_KEY"))
-        await run("calls", "--code-version", "1.0")
+        asyncio.run(_record(Folder.at(archive), upstream, models[0], os.environ.get("OPENAI_API_KEY")))
+        run("calls", "--code-version", "1.0")
         _heading("2. Query")
-        await run("sql", _QUERY)
+        run("sql", _QUERY)
         _heading("3. Find history bugs: each later release has one")
-        await run("check", may_fail=True)
-        await run("why", customers.FORGETFUL_CONVERSATION, customers.FORGOTTEN_FACT)
+        run("check", may_fail=True)
+        run("why", customers.FORGETFUL_CONVERSATION, customers.FORGOTTEN_FACT)
         _heading("4. Replay, and see what would change")
         candidates = [word for model in models[1:] or models for word in ("--model", model)]
-        await run("replay", *candidates, "--since", "1d", "--show", "4")
+        run("replay", *candidates, "--since", "1d", "--show", "4")
         if is_scripted:  # only there is it known which replies a person would accept
             _heading("5. Keep a suite, review it once, and check every change against it")
-            await _keep_a_suite(run, archive)
+            _keep_a_suite(run, archive)
     _suggest(archive)
 
 
-async def _keep_a_suite(run: Callable[..., Awaitable[None]], archive: str) -> None:
+def _keep_a_suite(run: Callable[..., None], archive: str) -> None:
     suite = str(Path(archive, workspace.SUITE))
     replay = "replay", "--suite", suite, "--model", CANDIDATE_MODEL
-    await run("suite", "add", suite, "--conversation", "late-helmet")
-    await run(*replay, "--show", "0", may_fail=True)
+    run("suite", "add", suite, "--conversation", "late-helmet")
+    run(*replay, "--show", "0", may_fail=True)
     waiting = Archive(archive).query(_WAITING).rows
     run_id = short_id(waiting[0][0])
     marks = [word for _, flag, call_id in waiting for word in (flag, short_id(call_id))]
-    await run("review", run_id, *marks)
-    await run("suite", "approve", suite, run_id)
-    await run(*replay, "--show", "2", may_fail=True)
+    run("review", run_id, *marks)
+    run("suite", "approve", suite, run_id)
+    run(*replay, "--show", "2", may_fail=True)
 
 
 async def _record(folder: Folder, upstream: str, model: str, key: str | None) -> None:

@@ -12,8 +12,6 @@ from tapeduck.store.errors import UsageError
 @click.option("--config", metavar="FILE", expose_value=False, help="Ignored: the demo has its own settings.")
 def command(upstream: str | None, models: tuple[str, ...], archive: str | None) -> None:
     """Run the whole loop on a small bot, with no key."""
-    import asyncio
-
     from tapeduck.demo.tour import tour
     from tapeduck.demo.workspace import DEFAULT_FOLDER
     from tapeduck.wire.endpoints import check_url
@@ -24,4 +22,4 @@ def command(upstream: str | None, models: tuple[str, ...], archive: str | None) 
         upstream = upstream and check_url(upstream)
     except ValueError as error:
         raise UsageError(f"--upstream: {error}.") from None
-    asyncio.run(tour(archive or DEFAULT_FOLDER, upstream, models))
+    tour(click.get_current_context().find_root().command, archive or DEFAULT_FOLDER, upstream, models)
