@@ -60,6 +60,6 @@ def cause(error: BaseException) -> str:
             return os.strerror(error.errno).lower()
         case aiohttp.ServerDisconnectedError() | aiohttp.ClientPayloadError() | ConnectionError():
             return "it closed the connection"
-        case aiohttp.ClientResponseError():
+        case aiohttp.ClientResponseError() | aiohttp.http.HttpProcessingError():
             return "its answer is not valid HTTP"
     return type(error).__name__

@@ -8,12 +8,13 @@ import asyncio
 import socket
 import struct
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 
 import aiohttp
 from aiohttp import hdrs, web
 
 from tapeduck.proxy import errors, websocket
-from tapeduck.proxy.client import Sessions
+from tapeduck.proxy.client import Answer, Client
 from tapeduck.proxy.errors import ProxyError
 from tapeduck.proxy.headers import CALL_ID, RelayedResponse, SortedHeaders
 from tapeduck.proxy.outbound import Outbound, Rewrite, address
@@ -38,13 +39,13 @@ class Relay:
         self,
         settings: ProxySettings,
         router: Router,
-        sessions: Sessions,
+        client: Client,
         recorder: Recorder,
         code_version: Callable[[], str | None] = lambda: None,
         window_config: str | None = None,
         tag_key: Callable[[str], str] = lambda key: "",
     ) -> None:
-        self._settings, self._router, self._sessions, self._recorder = settings, router, sessions, recorder
+        self._settings, self._router, self._client, self._recorder = settings, router, client, recorder
         self._code_version, self._window_config, self._tag_key = code_version, window_config, tag_key
 
     async def handle(self, request: web.BaseRequest, rewrite: Rewrite | None = None) -> web.StreamResponse:
@@ -78,20 +79,15 @@ class Relay:
         upload, rewrite = Upload(request, tape, self._settings), outbound.rewrite
         body = await upload.begin() if rewrite is None else upload.whole(rewrite.body)
         self._require_record(tape)
-        try:
-            answer = await self._sessions.http.request(
-                request.method,
-                outbound.url,
-                headers=outbound.headers,
-                data=body,
-                allow_redirects=False,
-                proxy=outbound.proxy,
-            )
-        except _UPSTREAM_ERRORS as error:
-            raise upload.failure or errors.unreachable(outbound.upstream, error) from None
-        if self._router.inner_proxies is not None and CALL_ID in answer.headers:
-            self._router.inner_proxies.setdefault(outbound.upstream, InnerProxy())
-        async with answer:
+        with ExitStack() as held:
+            try:
+                trip = await self._client.connect(outbound)
+                held.callback(trip.close)
+                answer = await trip.ask(outbound, body)
+            except _UPSTREAM_ERRORS as error:
+                raise errors.unreachable(outbound.upstream, error) from None
+            if self._router.inner_proxies is not None and CALL_ID in answer.headers:
+                self._router.inner_proxies.setdefault(outbound.upstream, InnerProxy())
             if rewrite is not None and rewrite.withholds(answer.status):
                 return await self._withhold(answer, tape)
             return await self._answer(request, answer, tape)
@@ -105,9 +101,10 @@ class Relay:
         tape.request(b"", last=True)
         self._require_record(tape)
         try:
-            upstream = await websocket.connect(self._sessions.sockets, outbound, self._settings)
+            upstream = await websocket.connect(self._client.sockets, outbound, self._settings)
         except websocket.NotUpgraded as refusal:
-            async with refusal.answer as answer:
+            async with refusal.answer as plain:
+                answer = Answer(plain.status, plain.reason, plain.headers, plain.raw_headers, plain.content)
                 return await self._answer(request, answer, tape)
         except _UPSTREAM_ERRORS as error:
             raise errors.unreachable(outbound.upstream, error) from None
@@ -116,9 +113,7 @@ class Relay:
                 request
             )
 
-    async def _answer(
-        self, request: web.BaseRequest, answer: aiohttp.ClientResponse, tape: Tape
-    ) -> web.StreamResponse:
+    async def _answer(self, request: web.BaseRequest, answer: Answer, tape: Tape) -> web.StreamResponse:
         headers = SortedHeaders(answer.raw_headers, answer.headers.get(hdrs.CONNECTION))
         if not tape.is_off:
             headers.forward[CALL_ID] = tape.call_id
@@ -133,7 +128,7 @@ class Relay:
             await response.prepare(request)
             if whole is not None:
                 await self._write(request, response, whole, last=True)
-            elif not await self._stream(request, content, response, tape, answer.content_length):
+            elif not await self._stream(request, content, response, tape):
                 _break_off(request)
         except (ConnectionError, TimeoutError):
             tape.end("client_left")
@@ -141,7 +136,7 @@ class Relay:
                 request.transport.abort()
         return response
 
-    async def _withhold(self, answer: aiohttp.ClientResponse, tape: Tape) -> "Withheld":
+    async def _withhold(self, answer: Answer, tape: Tape) -> "Withheld":
         headers = SortedHeaders(answer.raw_headers, answer.headers.get(hdrs.CONNECTION))
         tape.response(answer.status, headers.record)
         body = bytearray()
@@ -164,9 +159,9 @@ class Relay:
         content: aiohttp.StreamReader,
         response: web.StreamResponse,
         tape: Tape,
-        remaining: int | None,
     ) -> bool:
         """Relays chunks as they arrive. Returns whether the response came to its proper end."""
+        remaining = response.content_length
         while True:
             try:
                 chunk = await content.readany()

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from tapeduck.network import Network
-from tapeduck.proxy.client import READ_BUFFER_BYTES, open_sessions
+from tapeduck.proxy.client import READ_BUFFER_BYTES, open_client
 from tapeduck.proxy.errors import ProxyError
 from tapeduck.proxy.headers import MAX_HEADER_SIZE, MAX_HEADERS, keep_header_bytes
 from tapeduck.proxy.monitoring import Monitor
@@ -140,10 +140,10 @@ async def running_proxy(
     A `step` makes the handler that sees each call first, and may hand it on to the relay.
     """
     keep_header_bytes()
-    async with open_sessions(settings, network or Network()) as sessions:
+    async with open_client(settings, network or Network()) as client:
         recorder = Recorder(Journal(folder, "proxy", listener.getsockname()[:2]))
         tag_key = lru_cache(maxsize=256)(HashKey(own_salt(folder)).tag_api_key)
-        relay = Relay(settings, router, sessions, recorder, code_version, window_config, tag_key)
+        relay = Relay(settings, router, client, recorder, code_version, window_config, tag_key)
         answer = relay.handle if step is None else step(relay)
         monitor = Monitor(folder, recorder)
         handlers: set[asyncio.Task[Any]] = set()

@@ -16,10 +16,7 @@ _HELD_BYTES = 256 << 10
 
 
 class Upload:
-    """aiohttp hides what a streamed body raises, so `failure` keeps it."""
-
     def __init__(self, request: web.BaseRequest, tape: Tape, settings: ProxySettings) -> None:
-        self.failure: ProxyError | None = None
         self._request, self._content, self._tape, self._settings = request, request.content, tape, settings
         self._size = 0
 
@@ -58,12 +55,9 @@ class Upload:
                 async with asyncio.timeout(self._settings.client_idle_seconds):
                     chunk = await self._content.readany()
         except TimeoutError:
-            raise self._fail(
-                ProxyError(408, "request_timeout", "the request body stopped arriving")
-            ) from None
+            raise ProxyError(408, "request_timeout", "the request body stopped arriving") from None
         except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
-            error = ProxyError(400, "invalid_body", "the request body broke off", "client_left")
-            raise self._fail(error) from None
+            raise ProxyError(400, "invalid_body", "the request body broke off", "client_left") from None
         self._size += len(chunk)
         self._check_size(self._size)
         return chunk
@@ -72,8 +66,4 @@ class Upload:
         """Only the calls that tapeduck decodes have a limit. Files and audio of any size stream through."""
         limit = self._settings.max_request_size
         if size > limit and recognise(self._request.method, self._request.path).is_decoded:
-            raise self._fail(too_large(limit))
-
-    def _fail(self, error: ProxyError) -> ProxyError:
-        self.failure = error
-        return error
+            raise too_large(limit)

@@ -13,7 +13,7 @@ from pathlib import Path
 from aiohttp import web
 
 from tapeduck.network import Network
-from tapeduck.proxy.client import Sessions, open_sessions
+from tapeduck.proxy.client import Client, open_client
 from tapeduck.proxy.headers import keep_header_bytes
 from tapeduck.proxy.outbound import Rewrite
 from tapeduck.proxy.recorder import Recorder
@@ -58,14 +58,14 @@ class _EagerRecorder(Recorder):
 
 
 class Live:
-    def __init__(self, settings: ProxySettings, router: Router, sessions: Sessions) -> None:
-        self._settings, self._router, self._sessions = settings, router, sessions
+    def __init__(self, settings: ProxySettings, router: Router, client: Client) -> None:
+        self._settings, self._router, self._client = settings, router, client
         self._decoder = Decoder()
 
     async def record(self, request: web.BaseRequest, body: bytes) -> Call:
         """Raises ProxyError if the app may not call, or the path leads nowhere."""
         journal = _OneCallJournal()
-        relay = Relay(self._settings, self._router, self._sessions, _EagerRecorder(journal))
+        relay = Relay(self._settings, self._router, self._client, _EagerRecorder(journal))
         outbound = relay.address(request, Rewrite(request.raw_path, body, withholds=lambda status: True))
         outbound.head.tier = "full"  # the answer is played from the record, whether or not that is kept
         await relay.send(request, outbound)
@@ -77,5 +77,5 @@ async def going_live(
     settings: ProxySettings, router: Router, network: Network | None = None
 ) -> AsyncIterator[Live]:
     keep_header_bytes()
-    async with open_sessions(settings, network or Network()) as sessions:
-        yield Live(settings, router, sessions)
+    async with open_client(settings, network or Network()) as client:
+        yield Live(settings, router, client)
