@@ -27,7 +27,7 @@ _SPEAKERS: dict[str, Speaker] = {
     "user": "user",
     "assistant": "assistant",
 }
-_THINKING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
+_THINKING = re.compile(r"\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
 
 
 class Text(Struct, frozen=True, gc=False):
@@ -238,4 +238,4 @@ def as_plain_text(part: Part) -> str:
 
 def strip_thinking(text: str) -> str:
     """The text without a leading `<think>` block."""
-    return _THINKING.sub("", text) if "<think>" in text else text
+    return text[thinking.end() :] if (thinking := _THINKING.match(text)) else text

@@ -23,25 +23,26 @@ def appending(connection: DuckDBPyConnection, table: str) -> Iterator[None]:
     found = connection.execute(
         "DELETE FROM store.open_rows WHERE table_name = ? RETURNING open_rows", [table]
     ).fetchone()
-    open_rows, last_rows = (
-        found[0] if found else 0,
-        f"SELECT rowid FROM store.{table} ORDER BY rowid DESC LIMIT ?",
-    )
-    first = (
-        _one(connection, f"SELECT min(rowid) FROM ({last_rows})", open_rows) if 0 < open_rows < ROWS else None
-    )
-    source = f"FROM store.{table} WHERE rowid >= {first}"
-    if first is not None and _one(connection, f"SELECT sum({_size(table)}) {source}") <= _OPEN_BYTES:
+    open_rows = found[0] if found else 0
+    before = _one(connection, f"SELECT count(*) FROM store.{table}") - open_rows
+    if open_rows:
+        source = _last_rows(connection, table, open_rows)
         connection.execute(
             f"""CREATE OR REPLACE TEMP TABLE reopened AS {source} ORDER BY rowid;
             DELETE {source}; INSERT INTO store.{table} FROM reopened; DROP TABLE reopened"""
         )
-    else:
-        open_rows = 0
-    before = _one(connection, f"SELECT count(*) FROM store.{table}")
     yield
-    open_rows += _one(connection, f"SELECT count(*) FROM store.{table}") - before
-    connection.execute("INSERT INTO store.open_rows VALUES (?, ?)", [table, open_rows])
+    # They are measured now, while they are not yet compressed.
+    open_rows = _one(connection, f"SELECT count(*) FROM store.{table}") - before
+    if 0 < open_rows < ROWS:
+        size = _one(connection, f"SELECT sum({_size(table)}) {_last_rows(connection, table, open_rows)}")
+        if size <= _OPEN_BYTES:
+            connection.execute("INSERT INTO store.open_rows VALUES (?, ?)", [table, open_rows])
+
+
+def _last_rows(connection: DuckDBPyConnection, table: str, count: int) -> str:
+    last = f"SELECT rowid FROM store.{table} ORDER BY rowid DESC LIMIT ?"
+    return f"FROM store.{table} WHERE rowid >= {_one(connection, f'SELECT min(rowid) FROM ({last})', count)}"
 
 
 def copy_in_parts(connection: DuckDBPyConnection, table: str, rows: str, order: str) -> None:

@@ -1,6 +1,7 @@
 """How a call is laid out in store.call_rows and store.pieces, in both directions."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -74,9 +75,9 @@ def call_row(call: Call, message_ids: list[int], tools_id: int | None) -> tuple[
 def piece_columns(first_id: int, messages: Sequence[StoredMessage]) -> dict[str, Sequence[Any]]:
     """A column at a time, since one call may bring hundreds."""
     columns: dict[str, Sequence[Any]] = {"id": range(first_id, first_id + len(messages))}
-    columns |= zip(PIECE_COLUMNS[1:], zip(*map(astuple, messages), strict=True), strict=False)
+    columns |= {name: list(map(attrgetter(name), messages)) for name in PIECE_COLUMNS[1:]}
     columns["text"] = [None if message.plain else message.text for message in messages]
-    columns["passages"] = [message.passages or None for message in messages]
+    columns["passages"] = [passages or None for passages in columns["passages"]]
     return columns
 
 

@@ -13,6 +13,7 @@ import pyarrow
 from duckdb import DuckDBPyConnection
 
 from tapeduck.store.db import database, schema
+from tapeduck.store.db.engine import adjust
 from tapeduck.store.db.row_groups import appending
 from tapeduck.store.db.tail import (
     PieceIds,
@@ -28,6 +29,11 @@ from tapeduck.store.records import Row
 
 _TRANSACTION_BYTES = 32 << 20
 _TRANSACTION_FILES = 200
+_MOVE_SETTINGS: dict[str, str | int] = {
+    "async_threads": 0,  # reading ahead would hold several files in memory at once
+    "write_buffer_row_group_count": 1,  # compress each row group as it fills, and use its memory again
+    "checkpoint_threshold": "0B",  # commit straight to the file, and not first to the write-ahead log
+}
 _OF_THE_SYSTEM = (
     duckdb.IOException,
     duckdb.OutOfMemoryException,
@@ -54,6 +60,7 @@ def _stored_progress(connection: DuckDBPyConnection, folder: Folder) -> Progress
 
 def move_tail(connection: DuckDBPyConnection, folder: Folder, ids: PieceIds) -> None:
     """A transaction notes the files that it took. They are deleted while no reader can have them open."""
+    adjust(connection, **_MOVE_SETTINGS)
     taken = _stored_progress(connection, folder).batch
     files = folder.tail_files()
     waiting = [file for file in files if batch_of(file) > taken]

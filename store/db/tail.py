@@ -212,11 +212,18 @@ def _part(table: str, columns: Mapping[str, Sequence[Any]]) -> Any:
     types, arrays = _empty().schema, {}
     for name, values in columns.items():
         try:
-            arrays[name] = pyarrow.array(values, types.field(name).type)
+            arrays[name] = _array(values, types.field(name).type)
         except (ValueError, TypeError, OverflowError) as error:
             raise Misfit(f"{table}.{name} cannot hold its value ({type(error).__name__})") from None
     part = pyarrow.table(arrays)
     return part.append_column("part", pyarrow.repeat(table, len(part)))
+
+
+def _array(values: Sequence[Any], kind: Any) -> Any:
+    """Most columns hold one value throughout, which is then converted only once."""
+    if len(values) > 1 and values[0] is values[-1] and values.count(values[0]) == len(values):
+        return pyarrow.repeat(pyarrow.scalar(values[0], kind), len(values))
+    return pyarrow.array(values, kind)
 
 
 @cache

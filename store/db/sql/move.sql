@@ -6,13 +6,13 @@
 CREATE OR REPLACE TEMP TABLE incoming AS SELECT id, digest FROM moving WHERE part = 'pieces';
 
 CREATE OR REPLACE TEMP TABLE renamed AS
-SELECT * FROM (
-    SELECT incoming.id, digest, coalesce(stored.id, min(incoming.id) OVER (PARTITION BY digest)) AS kept
+WITH copies AS (
     FROM incoming
-    LEFT JOIN (
-        SELECT digest, max(id) AS id FROM store.pieces SEMI JOIN incoming USING (digest) GROUP BY digest
-    ) AS stored USING (digest)
+    UNION ALL
+    SELECT max(id), digest FROM store.pieces SEMI JOIN incoming USING (digest) GROUP BY digest
 )
+SELECT id, digest, kept FROM incoming
+JOIN (SELECT digest, min(id) AS kept FROM copies GROUP BY digest HAVING count(*) > 1) USING (digest)
 ANTI JOIN awaited USING (id)
 WHERE id != kept;
 
