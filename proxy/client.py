@@ -81,12 +81,6 @@ class Trip:
     async def ask(self, outbound: Outbound, body: Body) -> Answer:
         """Returns with the response's head, which may come before all of the body has been sent."""
         way, protocol, method = self._way, self._protocol, outbound.head.method
-        protocol.set_response_params(
-            skip_payload=method == hdrs.METH_HEAD,
-            read_until_eof=True,
-            read_timeout=self._idle_seconds,
-            **_READING,
-        )
         writer, headers = StreamWriter(protocol, way.loop), way.headers.copy()
         headers.extend(outbound.headers)
         if body is not None and hdrs.CONTENT_LENGTH not in headers:
@@ -97,11 +91,19 @@ class Trip:
                 writer.enable_chunking()
         target = way.url if way.proxy and not way.is_ssl() else way.url.raw_path_qs
         await writer.write_headers(f"{method} {target} HTTP/1.1", headers)
+        protocol.read_timeout = self._idle_seconds
         if body is None or isinstance(body, bytes):
             await writer.write(body or b"", drain=False)
             self._end_request(writer)
         else:
             self._sending = asyncio.create_task(self._stream(writer, body))
+        # Nothing above waits, so the parser can be made now, while the upstream is at work.
+        protocol.set_response_params(
+            skip_payload=method == hdrs.METH_HEAD,
+            read_until_eof=True,
+            read_timeout=self._idle_seconds,
+            **_READING,
+        )
         while True:
             head, content = await protocol.read()
             if head.code // 100 != 1 or head.code == 101:

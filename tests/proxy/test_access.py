@@ -133,7 +133,10 @@ async def test_a_private_ca_is_trusted_only_when_named(proxy, client, tmp_path):
 
 async def test_calls_go_through_the_outbound_http_proxy(proxy, gateway, client):
     middleman = Gateway()
-    started = await proxy(network=Network(http_proxy=f"http://127.0.0.1:{middleman.port}"))
-    assert (await client.post(started.chat, json=HELLO)).status == 200
+    started = await proxy(network=Network(http_proxy=f"http://ann:pass@127.0.0.1:{middleman.port}"))
+    for _ in range(2):  # on a new connection, and then on the same
+        assert (await client.post(started.chat, json=HELLO)).status == 200
     middleman.close()
-    assert ([seen.path for seen in middleman.seen], gateway.seen) == ([f"{gateway.url}/chat/completions"], [])
+    assert [seen.path for seen in middleman.seen] == [f"{gateway.url}/chat/completions"] * 2
+    assert all((b"Proxy-Authorization", b"Basic YW5uOnBhc3M=") in seen.headers for seen in middleman.seen)
+    assert gateway.seen == []

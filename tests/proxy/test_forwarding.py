@@ -10,6 +10,7 @@ import brotli
 import openai
 import pytest
 from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from yarl import URL
 
 from tapeduck.wire.compression import zstd
@@ -361,3 +362,37 @@ async def test_a_client_that_stops_reading_is_dropped(proxy, gateway, client, re
     assert (await recorded())[0].outcome == "cancelled"
     with pytest.raises(aiohttp.ClientError):
         await reply.read()
+
+
+async def test_calls_share_a_connection_unless_a_body_was_left_unsent(proxy, client):
+    """The rest of that body would be taken for the start of the next request."""
+    ports = []
+
+    async def refuse_unread(request):
+        ports.append(request.transport.get_extra_info("peername")[1])
+        return web.Response(status=413)
+
+    async def unfinished():
+        yield b"the start"
+        await asyncio.Event().wait()
+
+    async with RawTestServer(refuse_unread) as upstream:
+        started = await proxy(str(upstream.make_url("/v1")))
+        for body in (b"whole", unfinished(), b"whole"):
+            async with client.post(started.chat, data=body) as reply:
+                assert reply.status == 413
+    assert ports[0] == ports[1] != ports[2]
+
+
+async def test_an_interim_response_is_passed_over(proxy, gateway, client):
+    hints = b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n"
+    gateway.answer = answer_raw(hints + b"HTTP/1.1 200 OK\r\n\r\nuntil it closes")
+    reply = await client.post((await proxy()).chat, json=HELLO)
+    assert (reply.status, await reply.read()) == (200, b"until it closes")
+
+
+async def test_an_answer_that_is_not_http_is_a_502(proxy, gateway, client):
+    gateway.answer = answer_raw(b"220 mail.example ready\r\n\r\n")
+    reply = await client.post((await proxy()).chat, json=HELLO)
+    assert reply.status == 502
+    assert "not valid HTTP" in (await reply.json())["error"]["message"]
