@@ -57,9 +57,10 @@ def cross_conversation_leak(context: Context) -> list[Fault]:
 
 
 def leak_inside(context: Context) -> Iterator[Fault]:
-    if leak := context.leak:
-        what = f"The message at position {leak.position} holds words from another user's conversation."
-        yield _leak_from(leak.source, "error", what, "a memory, a store or a cache whose key lacks the user")
+    if context.leak:
+        position, source = context.leak
+        what = f"The message at position {position} holds words from another user's conversation."
+        yield _leak_from(source, "error", what, "a memory, a store or a cache whose key lacks the user")
 
 
 def foreign_chain(context: Context) -> Iterator[Fault]:

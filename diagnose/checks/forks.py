@@ -33,18 +33,17 @@ def history_forgotten(context: Context) -> Iterator[Fault]:
 
 
 def turn_without_history(context: Context) -> Iterator[Fault]:
-    """A call with no history passes for a side call, until its question and reply come back as a turn."""
+    """It passes for a side call or an opening, until its question and reply come back as a turn."""
     keys, parent = context.prompt.keys, context.parent
-    for at, origin in context.transition.taken("own").items():
+    for at, origin in context.transition.taken("own").items() if context.link.role == "main" else ():
         source = origin.source
-        if not (parent and source and source.is_side and context.link.role == "main"):
+        if not (parent and source and (source.is_side or source.conversation != parent.conversation)):
             continue
         if source.parent is None and keys[at] in source.reply and source.sent == keys[at - 1 : at]:
-            is_bare = bool(parent.setup.system) and not source.setup.system
-            lacked = "neither the system prompt nor" if is_bare else "a prompt of its own, and none of"
-            what = f"The turn {context.at(at)} was answered with {lacked} the history."
-            severity: Severity = "error" if is_bare else "info"
-            yield Fault("history_clipped", severity, what, related=source, subject="unseen")
+            what = f"The turn {context.at(at)} was answered with none of the history."
+            fault = Fault("history_clipped", "error", what, related=source, subject="unseen")
+            is_turn = source.setup.is_like(parent.setup) or (parent.setup.system and not source.setup.system)
+            yield fault if is_turn else fault.excused("But it may have been another job's call.")
 
 
 def overwritten(parent: Node, index: Index) -> Node | None:

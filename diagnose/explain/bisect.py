@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tapeduck.diagnose.explain.tree import Tree, Turn
+from tapeduck.diagnose.explain.tree import Tree
 from tapeduck.store.errors import Inconclusive, UsageError
 from tapeduck.wire.meaning import USER
 
@@ -54,7 +54,8 @@ def plan(tree: Tree, end: int | None, expect: re.Pattern[str], ask: str | None) 
         own = [Point(last.call.call_id, last.call.turn, None)]
     mentions = {number for number, line in enumerate(tree.lines) if expect.search(line.text or "")}
     start = next((at for at, turn in enumerate(turns) if mentions.intersection(turn.sent + turn.reply)), 0)
-    points = [Point(t.call.call_id, t.call.turn, t.call.reply_text) for t in turns[start:] if _is_answered(t)]
+    answered = [turn.call for turn in turns[start:] if turn.call.reply_text and not turn.call.own_tool_calls]
+    points = [Point(call.call_id, call.turn, call.reply_text) for call in answered]
     if len(points + own) < 2:
         raise Inconclusive("There are fewer than two answered turns to compare.")
     return ask, points + own
@@ -81,7 +82,3 @@ async def search(points: Sequence[Point], probe: Prober, repeats: int) -> Bisect
             high, wrong = middle, found
     again = [(await ask(at)).is_right == (at == low) for _ in range(repeats) for at in (low, high)]
     return Bisection("found" if all(again) else "unstable", right, wrong, probes)
-
-
-def _is_answered(turn: Turn) -> bool:
-    return bool(turn.call.reply_text) and not turn.call.own_tool_calls

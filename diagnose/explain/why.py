@@ -233,7 +233,8 @@ class _Search:
     def _all_losses(self, losses: dict[int, Trace]) -> Trace:
         turns, last = self._tree.turns, max(self._steps)
         first, *others = {loss.call_id: loss for loss in losses.values()}.values()
-        said = [first.conclusion, *(f"{_first_sentence(loss.conclusion)}." for loss in others[:_MOST_NAMED])]
+        first_sentences = [one.conclusion.partition(". ")[0].removesuffix(".") + "." for one in others]
+        said = [first.conclusion, *first_sentences[:_MOST_NAMED]]
         without = [short_id(turns[at].call.call_id) for at in losses if not self._steps[at].roles]
         if len(without) > len(said):
             named = ", ".join(without[:_MOST_NAMED]) + (" and more" if len(without) > _MOST_NAMED else "")
@@ -289,10 +290,6 @@ class _Search:
 
 def _plain(text: str) -> str:
     return " ".join(unescaped(text).casefold().split())
-
-
-def _first_sentence(text: str) -> str:
-    return text.partition(". ")[0].removesuffix(".")
 
 
 def users_turns(tree: Tree) -> list[int]:

@@ -4,7 +4,6 @@ A passage proves nothing if many users said it or were told it, or if a prompt o
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from tapeduck.diagnose.link.index import Index
 from tapeduck.diagnose.link.linker import Link
@@ -22,12 +21,8 @@ _MOST_LOOKED_UP, _MOST_FILED = 96, 24
 _RETYPED_CHARS = 3
 _KINDS_OF_MARK = (held_mark, asked_mark, replied_mark)
 
-
-class LeakedWords(NamedTuple):
-    """Another user's words, inside a message."""
-
-    position: int
-    source: Node
+LeakedWords = tuple[int, Node]
+"""The position of a message that holds another user's words, and the call that said them."""
 
 
 def examine(prompt: Prompt, link: Link, index: Index) -> tuple[LeakedWords | None, list[int]]:
@@ -46,14 +41,14 @@ def examine(prompt: Prompt, link: Link, index: Index) -> tuple[LeakedWords | Non
         others = [n for n in owners if n and n.user not in (None, user) and not _is_said_alike(message, n)]
         # Someone may type one sentence that the model told another, but hardly two.
         if len(others) > is_typed and leak is None and not is_a_demonstration(message, prompt):
-            leak = LeakedWords(prompt.call.messages.index(message), others[0])
+            leak = prompt.call.messages.index(message), others[0]
         if not is_typed:
             new = [one for one in unheld if one not in said and one not in prompt.question]
             marks += map(held_mark, new)
             if message.voice == SYSTEM and passages and new == unheld:
                 marks.append(seen)
     if leak is None and prompt.stranger:
-        leak = LeakedWords(len(prompt.call.messages) - 1, prompt.stranger)
+        leak = len(prompt.call.messages) - 1, prompt.stranger
     return leak, marks
 
 

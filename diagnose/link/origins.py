@@ -10,7 +10,7 @@ from tapeduck.diagnose.link.index import Index
 from tapeduck.diagnose.link.linker import Link
 from tapeduck.diagnose.link.marks import example_mark, message_mark
 from tapeduck.diagnose.link.node import ASSISTANT, Key, Keys, Node, voice_at
-from tapeduck.diagnose.link.prompt import Prompt
+from tapeduck.diagnose.link.prompt import TELLING_CHARS, Prompt
 from tapeduck.wire.meaning import RESULT, USER
 
 MOST_LOOKUPS = 64
@@ -87,7 +87,7 @@ def _look_up(prompt: Prompt, link: Link, index: Index, at: int) -> Origin | None
     key = prompt.keys[at]
     sources = [node for node in index.marked(message_mark(key)) if _has_said(node, key)]
     for node in sources:
-        if link.conversation is not None and node.conversation == link.conversation:
+        if node.conversation == (link.conversation or "") or _is_its_last_turn(node, prompt, link.parent):
             is_repeat = key.voice == USER and key in prompt.keys[:at] and prompt.is_telling(at)
             return Origin("copy" if is_repeat else "own", node)
     sources = [node for node in sources if not node.is_aside]
@@ -111,6 +111,15 @@ def _look_up(prompt: Prompt, link: Link, index: Index, at: int) -> Origin | None
         return Origin("foreign", source, is_weak=key.voice == USER and not prompt.is_telling(at))
     is_foreign = is_one and prompt.is_telling(at) and not _may_be_own(prompt, link.change, gap, at)
     return Origin("foreign" if is_foreign else "stock", source)
+
+
+def _is_its_last_turn(node: Node, prompt: Prompt, parent: Node | None) -> bool:
+    """Without an id, a turn that was sent no history has opened a conversation of its own."""
+    if parent is None or node.parent or not (node.inferred and prompt.may_join(node)):
+        return False
+    turn = (*parent.reply, *node.sent, *node.reply)
+    is_between = parent.ended <= node.started and prompt.keys[: prompt.closed][-len(turn) :] == turn
+    return is_between and node.asked_chars >= TELLING_CHARS
 
 
 def _may_be_own(prompt: Prompt, change: Alignment, gap: Gap, at: int) -> bool:
