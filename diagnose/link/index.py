@@ -28,7 +28,7 @@ _BUSIEST_TURN = 256
 """So many calls of sub-agents and side jobs may stand between two turns."""
 _SIDE_CALLS = 64
 _CACHED_BYTES, _NODE_BYTES = 8 << 20, 1500
-_SETTINGS = """PRAGMA page_size = 2048; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
+_SETTINGS = """PRAGMA page_size = 1024; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;
     PRAGMA cache_size = -8192; PRAGMA journal_size_limit = 4194304"""
 _SCHEMA = f"""BEGIN; {Postings.SCHEMA}
     CREATE TABLE pages (number INTEGER PRIMARY KEY, nodes BLOB);

@@ -10,7 +10,7 @@ from tapeduck.diagnose.link.index import Index
 from tapeduck.diagnose.link.linker import Link
 from tapeduck.diagnose.link.marks import example_mark, message_mark
 from tapeduck.diagnose.link.node import ASSISTANT, Key, Keys, Node, voice_at
-from tapeduck.diagnose.link.prompt import TELLING_CHARS, Prompt
+from tapeduck.diagnose.link.prompt import Prompt
 from tapeduck.wire.meaning import RESULT, USER
 
 MOST_LOOKUPS = 64
@@ -114,12 +114,11 @@ def _look_up(prompt: Prompt, link: Link, index: Index, at: int) -> Origin | None
 
 
 def _is_its_last_turn(node: Node, prompt: Prompt, parent: Node | None) -> bool:
-    """Without an id, a turn that was sent no history has opened a conversation of its own."""
-    if parent is None or node.parent or not (node.inferred and prompt.may_join(node)):
+    """One that was sent no history opens a conversation. Only the user's id tells that from a leak."""
+    if parent is None or node.parent or not (node.inferred and node.user and node.user == parent.user):
         return False
     turn = (*parent.reply, *node.sent, *node.reply)
-    is_between = parent.ended <= node.started and prompt.keys[: prompt.closed][-len(turn) :] == turn
-    return is_between and node.asked_chars >= TELLING_CHARS
+    return parent.ended <= node.started and prompt.keys[: prompt.closed][-len(turn) :] == turn
 
 
 def _may_be_own(prompt: Prompt, change: Alignment, gap: Gap, at: int) -> bool:

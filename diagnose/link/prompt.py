@@ -22,7 +22,7 @@ from tapeduck.wire.stored import StoredMessage
 CHARS_PER_TOKEN = 4
 AWAY_MS = 60 * 60 * 1000
 """After so long a pause, a user may well have begun another conversation."""
-TELLING_CHARS = 20
+_TELLING_CHARS = 20
 """People type shorter messages than this by chance."""
 
 _WIDE = re.compile(r"[\u3040-\u9fff\uac00-\ud7af]")
@@ -139,10 +139,10 @@ class Prompt(Struct, frozen=True, kw_only=True, gc=False):
     def heft(self, index: int) -> int:
         """The length to judge a short message by. A Chinese, Japanese or Korean sign is worth 2.5 letters."""
         message = self.messages[index]
-        return message.chars + len(_WIDE.findall(message.text or "", 0, 2 * TELLING_CHARS)) * 3 // 2
+        return message.chars + len(_WIDE.findall(message.text or "", 0, 2 * _TELLING_CHARS)) * 3 // 2
 
     def is_telling(self, index: int) -> bool:
-        return self.heft(index) >= TELLING_CHARS
+        return self.heft(index) >= _TELLING_CHARS
 
     def since(self, node: Node) -> int:
         """Milliseconds from its end to this call's start."""

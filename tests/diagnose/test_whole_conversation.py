@@ -261,14 +261,11 @@ def test_a_turn_that_loses_the_system_prompt_too_is_no_side_call(
     assert (trace["verdict"], trace["call_id"]) == (verdict, bare)
 
 
-@pytest.mark.parametrize(
-    ("other", "found"),
-    [(None, "history_clipped"), ("ann", "history_clipped"), ("bob", "cross_conversation_leak")],
-)
-def test_without_an_id_a_turn_whose_history_was_not_loaded_is_no_leak(chats, other, found):
-    meta = {"user": "ann"} if other else None
+@pytest.mark.parametrize(("other", "found"), [("ann", "history_clipped"), ("bob", "cross_conversation_leak")])
+def test_a_users_own_turn_whose_history_was_not_loaded_is_no_leak(chats, other, found):
+    meta = {"user": "ann"}
     send(chats, [[], [0], [0, 1], [0, 1, 2]], meta)
-    chats.send([PROMPT, user(QUESTIONS[4])], exchange(4)[1], meta={"user": other} if other else None)
+    chats.send([PROMPT, user(QUESTIONS[4])], exchange(4)[1], meta={"user": other})
     history = [message for at in range(5) for message in exchange(at)]
     chats.send([PROMPT, *history, user(QUESTIONS[5])], "As you wish.", meta=meta)
     assert chats.found() == [(5, found, "error")]
