@@ -99,7 +99,7 @@ def reading(folder: Folder, timeout: float = 30.0) -> Iterator[DuckDBPyConnectio
 def writing(folder: Folder, timeout: float, threads: int = 1) -> Iterator[DuckDBPyConnection]:
     """The file, open for writing. Only the archiver may call this."""
     _stop_keeping(folder)
-    with _queued(folder, timeout, shared=False), memory_connection() as connection:
+    with _queued(folder, timeout, shared=False), memory_connection(stays_empty=True) as connection:
         _prepare_writer(connection, folder, threads)
         _attach(connection, folder.database, _WRITE_OPTIONS, timeout)
         _known_version(connection, folder)
@@ -126,7 +126,7 @@ def _reader(folder: Folder, timeout: float) -> Iterator[_Reader]:
 def _open_reader(folder: Folder, timeout: float) -> _Reader:
     with ExitStack() as held:
         held.enter_context(_queued(folder, timeout, shared=True))
-        connection = held.enter_context(memory_connection())
+        connection = held.enter_context(memory_connection(stays_empty=True))
         _attach(connection, folder.database, "READ_ONLY", timeout)
         version = _known_version(connection, folder)
         return _Reader(held.pop_all(), connection, version)

@@ -26,8 +26,11 @@ os.register_at_fork(before=_idle.clear)  # a child would get the engines without
 
 
 @contextmanager
-def memory_connection() -> Iterator[DuckDBPyConnection]:
-    """An empty database that installs nothing and so contacts nobody. What it attaches is closed with it."""
+def memory_connection(*, stays_empty: bool = False) -> Iterator[DuckDBPyConnection]:
+    """An empty database that installs nothing and so contacts nobody. What it attaches is closed with it.
+
+    A use that only works in files says that it `stays_empty`, which saves making it anew.
+    """
     try:
         engine = _idle.pop()
     except IndexError:
@@ -38,7 +41,7 @@ def memory_connection() -> Iterator[DuckDBPyConnection]:
         with connection:
             connection.execute("USE memory")  # DuckDB would begin in the oldest, which may be a kept one
             yield connection
-        is_reusable = connection in _adjusted and _clear(engine, _adjusted[connection])
+        is_reusable = connection in _adjusted and _clear(engine, _adjusted[connection], stays_empty)
     finally:
         _adjusted.pop(connection, None)
         if is_reusable:
@@ -69,13 +72,17 @@ def use_kept(connection: DuckDBPyConnection, key: str, fill: Callable[[], None])
         fill()
 
 
-def _clear(engine: DuckDBPyConnection, settings: set[str]) -> bool:
+def _clear(engine: DuckDBPyConnection, settings: set[str], is_empty: bool) -> bool:
     """Returns whether it is now as new."""
     with suppress(duckdb.Error), engine.cursor() as cursor:
         used = [name for name in _databases(cursor) if not name.startswith(_KEPT)]
-        cursor.execute("ATTACH ':memory:' AS aside; USE aside")  # the current database cannot be detached
-        _detach(cursor, used)
-        cursor.execute("ATTACH ':memory:' AS memory; USE memory; DETACH aside")
+        if is_empty:
+            cursor.execute("USE memory")
+            _detach(cursor, [name for name in used if name != "memory"])
+        else:
+            cursor.execute("ATTACH ':memory:' AS aside; USE aside")  # the current one cannot be detached
+            _detach(cursor, used)
+            cursor.execute("ATTACH ':memory:' AS memory; USE memory; DETACH aside")
         for name in settings:
             cursor.execute(f"RESET {name}")
         return True

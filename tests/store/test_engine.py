@@ -18,6 +18,7 @@ from tapeduck.store.errors import UsageError
 from tapeduck.store.ingest import coordination
 from tapeduck.store.locks import own_descriptors
 from tests.support import traffic
+from tests.transfer.in_process import tapeduck as tapeduck_command
 
 STATE = """
     SELECT name, value FROM duckdb_settings()
@@ -60,6 +61,16 @@ def test_it_is_started_once_and_found_as_new(monkeypatch):
     monkeypatch.delattr(duckdb, "connect")
     with memory_connection() as connection:
         assert connection.execute(STATE).fetchall() == before
+
+
+def test_work_on_an_archive_leaves_it_as_new(archive):
+    with memory_connection() as connection:
+        before = connection.execute(STATE).fetchall()
+    traffic.record(archive, [traffic.chat([traffic.user("Hi")], meta={"user": "ann"})])
+    tapeduck_command("status")
+    tapeduck_command("forget", "--user", "ann", "--yes")
+    with memory_connection() as first, memory_connection() as second:
+        assert first.execute(STATE).fetchall() == second.execute(STATE).fetchall() == before
 
 
 def test_a_kept_database_is_filled_once_for_a_key_and_is_not_where_the_next_use_begins():
