@@ -2,6 +2,7 @@ import compileall
 import gc
 import itertools
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -19,12 +20,27 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+_IN_MEMORY = Path("/dev/shm")
+_ROOM_FOR_TESTS = 2 << 30
+
+
 def pytest_configure(config):
-    """Where Python may not write bytecode, each of a thousand commands would compile the source again."""
     if not hasattr(config, "workerinput"):
-        for package in Path(tapeduck.__file__).parent.glob("*/__init__.py"):
-            compileall.compile_dir(package.parent, quiet=1)
-        compileall.compile_dir(Path(tapeduck.__file__).parent, maxlevels=0, quiet=1)
+        _compile_the_source()
+        _keep_files_in_memory()
+
+
+def _compile_the_source():
+    """Where Python may not write bytecode, each of a thousand commands would compile it again."""
+    for package in Path(tapeduck.__file__).parent.glob("*/__init__.py"):
+        compileall.compile_dir(package.parent, quiet=1)
+    compileall.compile_dir(Path(tapeduck.__file__).parent, maxlevels=0, quiet=1)
+
+
+def _keep_files_in_memory():
+    """Or each of the archive's many syncs would wait for the disk. `--basetemp` chooses another place."""
+    if os.access(_IN_MEMORY, os.W_OK) and shutil.disk_usage(_IN_MEMORY).free > _ROOM_FOR_TESTS:
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", str(_IN_MEMORY))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -36,6 +52,11 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """The page's tests hold the longest, which would leave the other workers idle if it came last."""
+    items.sort(key=lambda item: item.path.parent.name != "ui")
 
 
 @pytest.hookimpl(optionalhook=True)

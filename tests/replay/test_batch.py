@@ -3,7 +3,7 @@
 import asyncio
 import json
 import signal
-import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from aiohttp import web
 
 from tests.replay.scripts import answering, counts, last_text, questions, refusal
 from tests.support import traffic
-from tests.support.processes import TAPEDUCK, wait_for
+from tests.support.forked import spawn
+from tests.support.processes import wait_for
 from tests.support.traffic import user
 
 
@@ -120,16 +121,18 @@ def test_resuming_repeats_no_finished_call(archive, gateway, replay, command, ho
         return web.json_response(traffic.completion("Hello."))
 
     gateway.answer = answer_five
-    as_a_job = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *TAPEDUCK]
-    with subprocess.Popen([*as_a_job, "replay", "--concurrency", "2"], stderr=subprocess.PIPE) as process:
-        try:
-            wait_for(lambda: len(gateway.seen) == 7)
-            [listed] = json.loads(command("runs", "--format", "json").stdout)
-            assert "still at work" in command("replay", "--resume", listed["run_id"], status=1).stderr
-        finally:
-            process.send_signal(how)
-        assert b"Traceback" not in process.stderr.read()
-    assert (process.returncode, listed["state"]) == (status, "running")
+    as_a_job = (
+        "import runpy, signal; signal.signal(signal.SIGINT, signal.SIG_IGN); runpy.run_module('tapeduck')"
+    )
+    process = spawn([sys.executable, "-P", "-c", as_a_job, "replay", "--concurrency", "2"], stderr="log")
+    try:
+        wait_for(lambda: len(gateway.seen) == 7)
+        [listed] = json.loads(command("runs", "--format", "json").stdout)
+        assert "still at work" in command("replay", "--resume", listed["run_id"], status=1).stderr
+    finally:
+        process.send_signal(how)
+    assert (process.wait(60), listed["state"]) == (status, "running")
+    assert "Traceback" not in Path("log").read_text()
     assert json.loads(command("runs", "--format", "json").stdout)[0]["state"] == "interrupted"
     command("report", "--gate", 0.9, status=3)
     answered = [seen.body for seen in gateway.seen[:5]]

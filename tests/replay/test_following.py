@@ -1,5 +1,4 @@
 import json
-import subprocess
 import urllib.request
 from datetime import UTC, datetime, timedelta
 
@@ -11,7 +10,7 @@ from tapeduck.store.selection import Selection
 from tests.playback.support import post
 from tests.replay.scripts import counts, last_text, questions
 from tests.support import traffic
-from tests.support.processes import TAPEDUCK, wait_for
+from tests.support.processes import running, wait_for
 from tests.support.traffic import record, user
 
 PAST = ("--since", "2026-01-01")
@@ -31,22 +30,19 @@ def test_it_follows_live_traffic_through_restarts_and_gates_only_at_its_size(
     ask(server, "before")
     flags = ["--model", "new", "--upstream", other_gateway.url, "--limit", "30"]
     flags += ["--gate", "0.5", "--no-control"]
-    with subprocess.Popen([*TAPEDUCK, "replay", "--follow", *flags], stderr=subprocess.PIPE) as follower:
-        try:
-            assert b"for 30 calls" in follower.stderr.readline()
-            ask(server, "one")
-            wait_for(lambda: other_gateway.seen)
-            server.kill()
-            server = start("serve", "--upstream", gateway.url)
-            ask(server, "two")
-            wait_for(lambda: len(other_gateway.seen) == 2 and results() == 2)
-            so_far = json.loads(command("report", "--gate", 0.01, "--format", "json", status=3).stdout)
-            assert (so_far["state"], so_far["selected_calls"]) == ("running", 2)
-            assert (counts(so_far, "new"), so_far["models"]["new"]["excess"]) == ({"same": 2}, None)
-            with urllib.request.urlopen(f"{start('ui').url}/runs/{so_far['run_id']}") as page:
-                assert "running" in page.read().decode()
-        finally:
-            follower.kill()
+    with running("replay", "--follow", *flags) as follower:
+        follower.said(r"\A.*for 30 calls")
+        ask(server, "one")
+        wait_for(lambda: other_gateway.seen)
+        server.kill()
+        server = start("serve", "--upstream", gateway.url)
+        ask(server, "two")
+        wait_for(lambda: len(other_gateway.seen) == 2 and results() == 2)
+        so_far = json.loads(command("report", "--gate", 0.01, "--format", "json", status=3).stdout)
+        assert (so_far["state"], so_far["selected_calls"]) == ("running", 2)
+        assert (counts(so_far, "new"), so_far["models"]["new"]["excess"]) == ({"same": 2}, None)
+        with urllib.request.urlopen(f"{start('ui').url}/runs/{so_far['run_id']}") as page:
+            assert "running" in page.read().decode()
     meanwhile = [f"question {n}" for n in range(29)]
     for text in meanwhile:
         ask(server, text)

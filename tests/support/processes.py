@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support.forked import spawn
@@ -34,6 +35,19 @@ def freeze(pid):
 def _state(pid):
     listed = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
     return listed.stdout.strip()[:1]
+
+
+@contextmanager
+def running(*arguments, log="running.log"):
+    """A command that is killed when the block ends. `said(pattern)` waits for that on its stderr."""
+    Path(log).write_bytes(b"")
+    process = spawn([*TAPEDUCK, *arguments], stderr=log)
+    process.said = lambda pattern: wait_for(lambda: re.search(pattern, Path(log).read_text()))
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
 
 
 class Server:

@@ -1,7 +1,6 @@
 import itertools
 import shutil
 import stat
-import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -138,10 +137,10 @@ def test_ship_keeps_running_through_an_outage_and_ships_once_more_when_stopped(a
 def test_import_keeps_a_central_archive_current_past_an_outage_and_a_broken_file(archive, run):
     assert "cannot take -" in run("import", "-", "--every", "1s", status=2).stderr
     assert "with its unit" in run("import", "share", "--every", "5", status=2).stderr
-    command = [*TAPEDUCK, "import", "share", "--archive", "central", "--every", "0.2s"]
     log = Path("log")
-    with log.open("w") as file:
-        process = subprocess.Popen(command, stdout=file, stderr=file)
+    log.touch()
+    command = [*TAPEDUCK, "import", "share", "--archive", "central", "--every", "0.2s"]
+    process = spawn(command, stdout=log, stderr=log)
     try:
         wait_for(lambda: "There is no file or folder share. Trying again" in log.read_text())
         Path("share").mkdir()

@@ -23,6 +23,15 @@ _OFFLINE = [
     "--disable-component-update",
     "--disable-sync",
     "--disable-quic",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
+]
+_UNUSED_FEATURES = [
+    # This list takes the place of Playwright's own, so it repeats what matters of that.
+    "AimEnabled,AvoidUnnecessaryBeforeUnloadCheckSync,DestroyProfileOnBrowserClose,HttpsUpgrades,LensOverlay",
+    "MediaRouter,NetworkTimeServiceQuerying,OptimizationHints,PaintHolding,PreconnectToSearch",
+    # The browser's own toolbar, and new processes and frames for each page, cost more than the pages do.
+    "InitialWebUI,PreloadTopChromeWebUI,WebUIOmniboxAimPopup,WebUIOmniboxFullPopup,WebUIOmniboxPopup",
+    "ProactivelySwapBrowsingInstance,RenderDocument,SpareRendererForSitePerProcess,WebUIReloadButton",
 ]
 
 
@@ -32,7 +41,8 @@ def browser():
     if path is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("there is no Chromium on PATH")
     with sync_playwright() as playwright:
-        started = playwright.chromium.launch(executable_path=path, args=[*_OFFLINE, "--disable-gpu"])
+        flags = [*_OFFLINE, "--disable-gpu", f"--disable-features={','.join(_UNUSED_FEATURES)}"]
+        started = playwright.chromium.launch(executable_path=path, args=flags)
         yield started
         started.close()
 

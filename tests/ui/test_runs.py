@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import subprocess
 import threading
 
 import pytest
@@ -13,7 +12,7 @@ from tapeduck.replay.run.run_log import run_lock
 from tapeduck.store.ids import new_id
 from tests.replay.scripts import answering, last_text, questions, ranking, refusal
 from tests.support import traffic
-from tests.support.processes import TAPEDUCK, wait_for
+from tests.support.processes import running, wait_for
 from tests.ui.support import get
 
 
@@ -97,20 +96,16 @@ def test_a_run_is_followed_from_the_moment_that_its_id_is_printed(archive, start
     gateway.answer = answer
     traffic.record(archive, [traffic.chat([traffic.user(text)]) for text in ("Quick", "Slow")])
     server = start("ui")
-    command = [*TAPEDUCK, "replay", "--model", "small", "--upstream", gateway.url]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as replay:
-        try:
-            address = next(f"/runs/{line.split()[1]}" for line in replay.stderr if line.endswith("starts.\n"))
-            assert "data-running" in get(server, address).html
-            wait_for(lambda: "1 of 2 results" in get(server, "/runs").text)
-            with browser.new_page() as page:
-                page.goto(server.url + address)
-                assert "1 of 2 results" in page.locator(".heading").first.inner_text()
-                released.set()
-                page.wait_for_selector("main:not([data-running])")
-                assert "2 same" in page.locator(".models").inner_text()
-        finally:
+    with running("replay", "--model", "small", "--upstream", gateway.url) as replay:
+        address = "/runs/" + replay.said(r"Run (\w+) starts")[1]
+        assert "data-running" in get(server, address).html
+        wait_for(lambda: "1 of 2 results" in get(server, "/runs").text)
+        with browser.new_page() as page:
+            page.goto(server.url + address)
+            assert "1 of 2 results" in page.locator(".heading").first.inner_text()
             released.set()
+            page.wait_for_selector("main:not([data-running])")
+            assert "2 same" in page.locator(".models").inner_text()
 
 
 @pytest.fixture
@@ -211,16 +206,12 @@ def test_a_fork_is_shown_beside_its_recording_from_where_they_part(archive, star
 def test_a_following_run_updates_and_claims_no_end(archive, start, gateway, browser):
     traffic.record(archive, questions(gateway, 2))
     server = start("ui")
-    command = [*TAPEDUCK, "replay", "--follow", "--since", "2026-01-01"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as replay:
-        try:
-            address = next(f"/runs/{line.split()[1]}" for line in replay.stderr if line.endswith("starts.\n"))
-            with browser.new_page() as page:
-                page.goto(server.url + address)
-                page.get_by_text("following: 2 results so far").wait_for()
-                assert page.locator("progress").get_attribute("value") is None
-                page.get_by_role("searchbox").focus()
-                traffic.record(archive, [traffic.chat([traffic.user("Late")], upstream=gateway.url)])
-                page.locator(".models").get_by_role("link", name="3 same").wait_for()
-        finally:
-            replay.terminate()
+    with running("replay", "--follow", "--since", "2026-01-01") as replay:
+        address = "/runs/" + replay.said(r"Run (\w+) starts")[1]
+        with browser.new_page() as page:
+            page.goto(server.url + address)
+            page.get_by_text("following: 2 results so far").wait_for()
+            assert page.locator("progress").get_attribute("value") is None
+            page.get_by_role("searchbox").focus()
+            traffic.record(archive, [traffic.chat([traffic.user("Late")], upstream=gateway.url)])
+            page.locator(".models").get_by_role("link", name="3 same").wait_for()
