@@ -200,7 +200,7 @@ class Decoder:
             "cost_source": cost.source,
             "finish_reason": reply.finish_reason,
             "response_id": reply.id,
-            "previous_response_id": protocol.read_options(fields).previous_id,
+            "previous_response_id": protocol.previous_id(fields),
             "conversation_id": meta.conversation_id,
             "inferred": False if meta.conversation_id else None,
             "thread_id": meta.thread_id,

@@ -152,6 +152,10 @@ class WireProtocol:
         """The service tier that a request asks for."""
         return as_text(body.get(self.field_paths.get("service_tier", "service_tier")))
 
+    def previous_id(self, body: Json) -> str | None:
+        """Of the stored response that a request continues."""
+        return None
+
     def with_path_fields(self, path: str, body: Json) -> Json:
         """The body with all that its path says, which is the form that is edited and translated."""
         said = {"model": self.model_of(path, body), "stream": self.wants_stream(path, body)}

@@ -32,6 +32,8 @@ from tapeduck.wire.stored import StoredMessage
 
 _GENERATION_PIECES = 100_000
 """About 13 MB of ids: the histories of 1,000 long conversations."""
+_GROUP_ROWS = 4096
+"""In a large file, a reader of calls can then skip most of the pieces."""
 
 
 class Progress(Struct, frozen=True):
@@ -132,7 +134,8 @@ def write_batch(
                 draft,
                 compression="none",
                 use_dictionary=False,
-                write_statistics=["call_id", "started_at", "id", "file_batch"],
+                row_group_size=_GROUP_ROWS,
+                write_statistics=["part", "call_id", "started_at", "id", "file_batch"],
                 store_schema=False,
             )
     except BaseException:

@@ -103,6 +103,9 @@ class Anthropic(WireProtocol):
             body = body | {"system": [block for prompt in prompts for block in reading.blocks_of(prompt)]}
         return body | {"messages": items[count:]}
 
+    def previous_id(self, body: Json) -> str | None:
+        return as_text(as_object(body.get("thread")).get("previous_message_id"))
+
     def read_options(self, body: Json) -> Request:
         config, metadata = as_object(body.get("output_config")), as_object(body.get("metadata"))
         choice, stop = as_object(body.get("tool_choice")), body.get("stop_sequences")
@@ -121,7 +124,7 @@ class Anthropic(WireProtocol):
             stop=tuple(filter(None, map(as_text, stop))) if isinstance(stop, list) else (),
             effort=as_text(config.get("effort")),
             user=as_text(metadata.get("user_id")),
-            previous_id=as_text(as_object(body.get("thread")).get("previous_message_id")),
+            previous_id=self.previous_id(body),
             extras=self.extras(body)
             | leftovers("output_config", config, "format", "effort")
             | leftovers("metadata", metadata, "user_id"),
@@ -172,7 +175,7 @@ class Anthropic(WireProtocol):
                 yield tool.kind
 
     def detached(self, body: Json, changes: list[str], *, is_origin: bool) -> Json:
-        if self.read_options(body).previous_id:
+        if self.previous_id(body):
             raise NeedsLiveState("it continues a thread that is stored at the provider")
         changes += [f"{name} dropped" for name in _LIVE_FIELDS if body.get(name)]
         body, items = omit(body, *_LIVE_FIELDS), self.items(body)

@@ -83,6 +83,9 @@ class Responses(WireProtocol):
     def can_continue(self, request: Request) -> bool:
         return True
 
+    def previous_id(self, body: Json) -> str | None:
+        return as_text(body.get("previous_response_id"))
+
     def read_options(self, body: Json) -> Request:
         text, reasoning = as_object(body.get("text")), as_object(body.get("reasoning"))
         conversation = body.get("conversation")
@@ -98,7 +101,7 @@ class Responses(WireProtocol):
             effort=as_text(reasoning.get("effort")),
             verbosity=as_text(text.get("verbosity")),
             user=as_text(body.get("user")),
-            previous_id=as_text(body.get("previous_response_id")),
+            previous_id=self.previous_id(body),
             conversation=as_text(conversation) or as_text(as_object(conversation).get("id")),
             extras=self.extras(body)
             | leftovers("text", text, "format", "verbosity")
