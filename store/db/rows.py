@@ -42,6 +42,8 @@ BODY_COLUMNS = (
 CALL_COLUMNS = (*SKELETON_COLUMNS, *BODY_COLUMNS)
 PIECE_COLUMNS = ("id", *StoredMessage.__struct_fields__)
 
+_PIECE_LISTS = ("tool_call_ids", "also_answers", "passages")
+"""NULL where empty, which is quicker to write."""
 _NOTES = CALL_FIELDS.index("notes")
 _encode = msgspec.json.Encoder().encode
 _read_headers = msgspec.json.Decoder(Headers).decode
@@ -77,14 +79,13 @@ def piece_columns(first_id: int, messages: Sequence[StoredMessage]) -> dict[str,
     columns: dict[str, Sequence[Any]] = {"id": range(first_id, first_id + len(messages))}
     columns |= {name: list(map(attrgetter(name), messages)) for name in PIECE_COLUMNS[1:]}
     columns["text"] = [None if message.plain else message.text for message in messages]
-    columns["passages"] = [passages or None for passages in columns["passages"]]
-    return columns
+    return columns | {name: [items or None for items in columns[name]] for name in _PIECE_LISTS}
 
 
 def read_piece(row: Sequence[Any]) -> StoredMessage:
     values = dict(zip(PIECE_COLUMNS[1:], row[1:], strict=True))
     values["raw"] = None if values["raw"] is None else values["raw"].encode()
-    for name in ("tool_call_ids", "also_answers", "passages"):
+    for name in _PIECE_LISTS:
         values[name] = tuple(values[name] or ())
     return StoredMessage(**values)
 
