@@ -3,12 +3,13 @@
 import errno
 import os
 from collections.abc import Mapping
-
-import aiohttp
-from aiohttp import web
+from typing import TYPE_CHECKING
 
 from tapeduck.store.records import Ending
 from tapeduck.wire.jsontext import dumps
+
+if TYPE_CHECKING:  # `exec` starts its program before aiohttp is loaded
+    from aiohttp import web
 
 
 class ProxyError(Exception):
@@ -22,7 +23,9 @@ class ProxyError(Exception):
             {"error": {"message": str(self), "type": "tapeduck_error", "param": None, "code": self.code}}
         )
 
-    def response(self, headers: Mapping[str, str] | None = None) -> web.Response:
+    def response(self, headers: Mapping[str, str] | None = None) -> "web.Response":
+        from aiohttp import web
+
         return web.Response(
             status=self.status, body=self.body, content_type="application/json", headers=headers
         )
@@ -34,6 +37,8 @@ def too_large(limit: int) -> ProxyError:
 
 
 def unreachable(upstream: str, error: BaseException) -> ProxyError:
+    import aiohttp
+
     if isinstance(error, aiohttp.ConnectionTimeoutError):
         return ProxyError(504, "upstream_timeout", f"connecting to {upstream} timed out", "unreachable")
     if isinstance(error, TimeoutError):
@@ -45,6 +50,8 @@ def unreachable(upstream: str, error: BaseException) -> ProxyError:
 
 def cause(error: BaseException) -> str:
     """In our own words, for aiohttp's may quote a URL with a key in it."""
+    import aiohttp
+
     match error:
         case TimeoutError():
             return "it went silent for longer than idle_seconds"

@@ -16,6 +16,9 @@ MAX_HEADER_SIZE = 96 << 10
 MAX_HEADERS = 512
 CLIENT_DEFAULTS = (hdrs.ACCEPT, hdrs.ACCEPT_ENCODING, hdrs.USER_AGENT, hdrs.CONTENT_TYPE)
 
+ORIGIN = web.RequestKey("origin", str)
+"""On an intercepted request: the scheme and host that the program meant it for."""
+
 _HOP_BY_HOP = frozenset(
     {
         "connection",

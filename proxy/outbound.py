@@ -7,8 +7,8 @@ from aiohttp import hdrs, web
 from multidict import CIMultiDict
 from yarl import URL
 
-from tapeduck.proxy.headers import RECORD_HEADER, SortedHeaders
-from tapeduck.proxy.routing import ORIGIN, InnerProxy, Router, proxy_for
+from tapeduck.proxy.headers import ORIGIN, RECORD_HEADER, SortedHeaders
+from tapeduck.proxy.routing import InnerProxy, Router, proxy_for
 from tapeduck.store.journal.format import RequestHead
 from tapeduck.wire.credentials import split_query
 from tapeduck.wire.headers import Headers

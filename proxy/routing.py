@@ -9,7 +9,6 @@ from fnmatch import fnmatchcase
 from urllib.parse import unquote, urlsplit
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
-from aiohttp import web
 from multidict import CIMultiDictProxy
 from yarl import URL
 
@@ -23,9 +22,6 @@ from tapeduck.wire.headers import Headers
 from tapeduck.wire.metadata import Tier
 from tapeduck.wire.protocol import WireProtocol
 from tapeduck.wire.registry import KEY_HEADERS, UNDECODED, maker_at, recognise
-
-ORIGIN = web.RequestKey("origin", str)
-"""On an intercepted request: the scheme and host that the program meant it for."""
 
 _TOKEN_HEADERS = ("X-Tapeduck-Token", *KEY_HEADERS)
 _SCHEME = re.compile(r"^(?:bearer|token|basic) +", re.IGNORECASE)

@@ -1,18 +1,17 @@
 """One proxy worker: an aiohttp server on a socket that it may share with others."""
 
 import asyncio
-import ipaddress
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import lru_cache
 from typing import Any
-from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from tapeduck.network import Network
+from tapeduck.proxy.addresses import BACKLOG, leads_to
 from tapeduck.proxy.client import READ_BUFFER_BYTES, open_client
 from tapeduck.proxy.errors import ProxyError
 from tapeduck.proxy.headers import MAX_HEADER_SIZE, MAX_HEADERS, keep_header_bytes
@@ -21,14 +20,13 @@ from tapeduck.proxy.recorder import Recorder
 from tapeduck.proxy.relay import Relay
 from tapeduck.proxy.routing import Router
 from tapeduck.proxy.settings import ProxySettings
-from tapeduck.store.errors import TapeduckError, UsageError
+from tapeduck.store.errors import UsageError
 from tapeduck.store.folder import Folder
 from tapeduck.store.journal.writer import Journal
 from tapeduck.store.privacy.keys import HashKey
 from tapeduck.store.privacy.salt import own_salt
 
 OWN_PREFIX = "/_tapeduck/"
-_BACKLOG = 4096
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 Entrance = Callable[[Handler], AbstractAsyncContextManager[None]]
@@ -50,21 +48,6 @@ _server_log = logging.getLogger(__name__)
 _server_log.addFilter(_NoRequestBytes())
 
 
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family = (
-            socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0] if ":" in host else socket.AF_INET
-        )
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
-    except socket.gaierror:
-        raise UsageError(f"Cannot listen on {host}: that host name is not known.") from None
-    except OSError as error:
-        reason = (error.strerror or "").partition(" (")[0].lower()
-        raise TapeduckError(
-            f"Cannot listen on {host}:{port}: {reason}. Choose another with --port or --host."
-        ) from None
-
-
 def http_server(handle: Handler, *, cancel: bool) -> web.Server:
     """It takes large headers, and leaves bodies as they came. `cancel` ends a handler with its client."""
     return web.Server(
@@ -80,11 +63,6 @@ def http_server(handle: Handler, *, cancel: bool) -> web.Server:
     )
 
 
-def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
 def refuse_loop(listener: socket.socket, router: Router) -> None:
     """A call sent to ourselves would go round for ever, and the proxy may add no header to notice it."""
     host, port = listener.getsockname()[:2]
@@ -94,32 +72,6 @@ def refuse_loop(listener: socket.socket, router: Router) -> None:
                 f"The upstream {target.url} is this proxy itself, so calls would loop. "
                 "Give --upstream the gateway's URL, and point the app at the proxy."
             )
-
-
-def leads_to(url: str, host: str, port: int) -> bool:
-    """Whether the URL is that of a listener on this machine."""
-    parts = urlsplit(url)
-    return port == (parts.port or (443 if parts.scheme == "https" else 80)) and _reaches(
-        parts.hostname or "", host
-    )
-
-
-def _reaches(name: str, own: str) -> bool:
-    try:
-        found = socket.getaddrinfo(name, 0, type=socket.SOCK_DGRAM)
-    except OSError:
-        return False
-    for family, kind, _, _, address in found:
-        if address[0] == own or ipaddress.ip_address(address[0]).is_unspecified:
-            return True
-        if ipaddress.ip_address(own).is_unspecified:
-            with socket.socket(family, kind) as probe:
-                try:
-                    probe.bind(address)  # only an address of this machine can be bound
-                except OSError:
-                    continue
-                return True
-    return False
 
 
 @asynccontextmanager
@@ -161,7 +113,7 @@ async def running_proxy(
 
         runner = web.ServerRunner(http_server(handle, cancel=True), shutdown_timeout=0.5)
         await runner.setup()
-        site = web.SockSite(runner, listener, backlog=_BACKLOG)
+        site = web.SockSite(runner, listener, backlog=BACKLOG)
         entrances = AsyncExitStack()
         try:
             await site.start()

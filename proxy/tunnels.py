@@ -18,17 +18,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from aiohttp import web
 from yarl import URL
 
 from tapeduck.proxy.errors import ProxyError, cause
-from tapeduck.proxy.headers import MAX_HEADER_SIZE
 from tapeduck.proxy.hosts import ModelHosts
-from tapeduck.proxy.routing import ORIGIN, proxy_for
-from tapeduck.proxy.server import Handler, http_server
+from tapeduck.proxy.routing import proxy_for
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # `exec` starts its program before aiohttp is loaded
+    from aiohttp import web
+
     from tapeduck.proxy.authority import Authority
+    from tapeduck.proxy.server import Handler
 
 Fate = Literal["refused", "unrecorded", "distrusted", "other"]
 """`distrusted`: it was to be opened, but the handshake failed. `other`: the host is no model's."""
@@ -91,8 +91,10 @@ class Tunnels:
         return [host for became, host in self.seen if became == fate]
 
     @asynccontextmanager
-    async def serving(self, handle: Handler, *, cancel: bool = True) -> AsyncIterator[None]:
+    async def serving(self, handle: "Handler", *, cancel: bool = True) -> AsyncIterator[None]:
         """`handle` answers the requests of opened connections."""
+        from tapeduck.proxy.headers import MAX_HEADER_SIZE
+
         tasks: set[asyncio.Task[None]] = set()
 
         def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -109,7 +111,7 @@ class Tunnels:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _serve(self, client: Streams, handle: Handler, cancel: bool) -> None:
+    async def _serve(self, client: Streams, handle: "Handler", cancel: bool) -> None:
         reader, writer = client
         try:
             asked = _FirstRequest.read(await reader.readuntil(b"\r\n\r\n"))
@@ -133,9 +135,12 @@ class Tunnels:
             writer.close()
 
     async def _open(
-        self, client: Streams, asked: _FirstRequest, authority: "Authority", handle: Handler, cancel: bool
+        self, client: Streams, asked: _FirstRequest, authority: "Authority", handle: "Handler", cancel: bool
     ) -> None:
-        async def handle_as_host(request: web.BaseRequest) -> web.StreamResponse:
+        from tapeduck.proxy.headers import ORIGIN
+        from tapeduck.proxy.server import http_server
+
+        async def handle_as_host(request: "web.BaseRequest") -> "web.StreamResponse":
             request[ORIGIN] = str(URL(str(asked.url.origin())))  # parsed again, to drop a default port
             return await handle(request)
 

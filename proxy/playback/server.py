@@ -8,8 +8,9 @@ from contextlib import asynccontextmanager, nullcontext
 from aiohttp import web
 
 from tapeduck.proxy.errors import ProxyError
+from tapeduck.proxy.headers import ORIGIN
 from tapeduck.proxy.playback.player import Player
-from tapeduck.proxy.routing import ORIGIN, is_loopback
+from tapeduck.proxy.routing import is_loopback
 from tapeduck.proxy.server import OWN_PREFIX, Handler, http_server
 from tapeduck.proxy.tunnels import Tunnels
 

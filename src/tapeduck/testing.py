@@ -20,6 +20,7 @@ from tapeduck.diagnose.offline import check_calls
 from tapeduck.exec.editing import fork_edits
 from tapeduck.exec.environment import find_routes, live_variables, played_variables, without_keys
 from tapeduck.exec.watching import bypass_variables, proxy_variables
+from tapeduck.proxy.addresses import listen, url_of
 from tapeduck.proxy.hosts import ModelHosts
 from tapeduck.proxy.playback.answers import InjectedFault, Scripted
 from tapeduck.proxy.playback.gates import Barrier
@@ -29,7 +30,6 @@ from tapeduck.proxy.playback.recordings import Miss, Recordings
 from tapeduck.proxy.playback.server import running_playback
 from tapeduck.proxy.playback.turns import TurnRecordings, UserTurn
 from tapeduck.proxy.routing import Router
-from tapeduck.proxy.server import listen, url_of
 from tapeduck.proxy.tunnels import Tunnels
 from tapeduck.remembering import find_side_calls, follow_fact, user_turns
 from tapeduck.serve.match_rules import MatchRules

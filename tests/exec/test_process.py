@@ -146,3 +146,27 @@ for _ in range(3000):
     done = execute("--upstream", gateway.url, *program(code))
     assert not is_alive(int(done.out))
     assert [line.partition(" ")[0] for line in done.err.splitlines()] == ["tapeduck:"] * 2
+
+
+def test_the_program_need_not_wait_for_aiohttp_or_duckdb_to_load():
+    code = "import sys, tapeduck.cli.commands.exec_job; print({'aiohttp', 'duckdb'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-P", "-c", code]) == b"set()\n"
+
+
+def test_a_call_is_recorded_though_its_program_was_gone_before_the_proxy_was_up(launch, archive):
+    code = """
+import http.client
+sent = http.client.HTTPConnection(os.environ["OPENAI_BASE_URL"].split("/")[2])
+body = json.dumps({"messages": [{"role": "user", "content": "Bye"}]})
+sent.request("POST", "/v1/chat/completions", body)"""
+    assert launch(code).wait(60) == 0
+    assert [call.messages[0].text for call in archive.calls()] == ["Bye"]
+
+
+def test_if_the_proxy_cannot_start_calls_are_refused_and_do_not_wait(execute, gateway, monkeypatch):
+    def fail(*arguments):
+        raise OSError("No proxy")
+
+    monkeypatch.setattr("tapeduck.serve.worker.running_worker", fail)
+    done = execute("--upstream", gateway.url, *program("ask('Hi')"), status=1)
+    assert re.search(r"Connection (refused|reset).*\nError: No proxy\n$", done.err)

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 
+from tapeduck.proxy.addresses import listen, url_of
 from tapeduck.proxy.headers import CLIENT_DEFAULTS
 from tapeduck.proxy.routing import Router
-from tapeduck.proxy.server import listen, running_proxy, url_of
+from tapeduck.proxy.server import running_proxy
 from tapeduck.proxy.settings import ProxySettings
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from aiohttp import web
 
-from tapeduck.proxy.server import listen, url_of
+from tapeduck.proxy.addresses import listen, url_of
 from tapeduck.store.ids import new_id
 
 RECORDED_MODEL, CANDIDATE_MODEL = "scripted-large", "scripted-small"

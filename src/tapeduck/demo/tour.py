@@ -14,8 +14,9 @@ import openai
 
 from tapeduck.demo import customers, workspace
 from tapeduck.demo.gateway import CANDIDATE_MODEL, RECORDED_MODEL, scripted_gateway
+from tapeduck.proxy.addresses import listen, url_of
 from tapeduck.proxy.routing import Router
-from tapeduck.proxy.server import listen, running_proxy, url_of
+from tapeduck.proxy.server import running_proxy
 from tapeduck.proxy.settings import ProxySettings
 from tapeduck.store.archive import Archive
 from tapeduck.store.errors import TapeduckError

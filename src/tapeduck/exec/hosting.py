@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +13,13 @@ from urllib.request import getproxies
 
 from tapeduck.exec.program import Exit, Program
 from tapeduck.exec.watching import can_watch, proxy_variables, trust_variables
+from tapeduck.proxy.addresses import listen, url_of
 from tapeduck.proxy.hosts import ModelHosts
-from tapeduck.proxy.server import listen, url_of
 from tapeduck.proxy.tunnels import Tunnels
 from tapeduck.store.errors import UsageError
+
+_TURNS_TO_ACCEPT = 20
+"""Of the event loop, for a call that was sent by a program that ended before the server was up."""
 
 
 @dataclass(frozen=True)
@@ -36,26 +39,27 @@ class Stage:
     def run(
         self, server: Callable[[], AbstractAsyncContextManager[object]], variables: dict[str, str]
     ) -> Exit:
-        """`variables` lead to the server."""
-        ready: Future[None] = Future()
+        """`variables` lead to the server. It starts just after the program, whose calls wait for it."""
         stop: Future[None] = Future()
+        started: list[Future[None]] = []
 
         async def serve() -> None:
-            async with server():
-                ready.set_result(None)
-                await asyncio.wrap_future(stop)
+            with self.listener, self.tunnels.listener:  # if it fails, calls must be refused and not wait
+                async with server():
+                    for _ in range(_TURNS_TO_ACCEPT):
+                        await asyncio.sleep(0)
+                    await asyncio.wrap_future(stop)
 
         with ThreadPoolExecutor(1, "server") as thread:
-            serving = thread.submit(asyncio.run, serve())
             try:
-                wait([ready, serving], return_when="FIRST_COMPLETED")
-                if not ready.done():
-                    serving.result()
-                ended = self.program.run(os.environ | self.variables | variables)
+                ended = self.program.run(
+                    os.environ | self.variables | variables,
+                    on_start=lambda: started.append(thread.submit(asyncio.run, serve())),
+                )
             finally:
                 stop.set_result(None)
-            serving.result()
-            return ended
+        started[0].result()
+        return ended
 
 
 @contextmanager

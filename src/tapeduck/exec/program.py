@@ -68,7 +68,7 @@ class Program:
     stdout: int | None = None
     open_files: tuple[int, int] = field(default_factory=lambda: resource.getrlimit(resource.RLIMIT_NOFILE))
 
-    def run(self, environment: Mapping[str, str]) -> Exit:
+    def run(self, environment: Mapping[str, str], on_start: Callable[[], None]) -> Exit:
         """Call it in the main thread."""
         is_shared = _has_terminal()
         process: subprocess.Popen[bytes] | None = None
@@ -87,6 +87,7 @@ class Program:
 
         with _handling(on_signal) as handled:
             process = self._start(environment, is_shared)
+            on_start()
             for number in early:
                 pass_on(number)
             if is_shared:

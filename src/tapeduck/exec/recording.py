@@ -5,7 +5,8 @@ import os
 import secrets
 import string
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
+from typing import TYPE_CHECKING
 from urllib.request import getproxies
 
 from tapeduck.app import git_commit, headers
@@ -14,19 +15,21 @@ from tapeduck.exec.environment import Routes, live_variables
 from tapeduck.exec.hosting import Stage
 from tapeduck.exec.program import Exit
 from tapeduck.exec.second_process import SecondProcess
-from tapeduck.proxy.relay import Relay
+from tapeduck.proxy.addresses import leads_to
 from tapeduck.proxy.routing import InnerProxy, Router
-from tapeduck.proxy.server import Handler, leads_to
 from tapeduck.serve.children import Child
-from tapeduck.serve.opening import open_to_calls
-from tapeduck.serve.worker import check_git_dir, router_for, running_worker
+from tapeduck.serve.opening import check_git_dir, router_for
 from tapeduck.store.folder import Folder
-from tapeduck.store.journal.writer import live_writers
+from tapeduck.store.journal.writer import Journal, live_writers
 from tapeduck.store.privacy.salt import configured_salt
 from tapeduck.store.recorded_settings import with_saved_rules
 from tapeduck.wire.headers import Headers
 from tapeduck.wire.jsontext import to_column
 from tapeduck.wire.metadata import EXEC_TAGS
+
+if TYPE_CHECKING:
+    from tapeduck.proxy.relay import Relay
+    from tapeduck.proxy.server import Handler
 
 TAG = "exec"
 _ARCHIVER_DELAY_SECONDS = 5.0
@@ -63,9 +66,7 @@ def prepare(config: Config, tags: dict[str, str], second: SecondProcess) -> Rout
     if config.network.ca_file:
         config.network.tls_context()
     check_git_dir(config)
-    second.check_format()
-    open_to_calls(Folder.at(config.archive), config)
-    second.create_database()
+    second.open_to_calls(config)
     router.labels = tag_headers(tags)
     if config.network.http_proxy is None:
         router.proxies = getproxies()
@@ -80,19 +81,23 @@ def code_version(config: Config) -> str | None:
 
 
 def record(
-    stage: Stage, routes: Routes, router: Router, step: Callable[[Relay], Handler] | None = None
+    stage: Stage, routes: Routes, router: Router, step: "Callable[[Relay], Handler] | None" = None
 ) -> Exit:
     """`router` is from `prepare`. A `step` sees each call before the relay does."""
 
     @asynccontextmanager
     async def proxy() -> AsyncIterator[None]:
+        from tapeduck.serve.worker import running_worker  # the program has started, and need not wait
+
         async with (
             _archiving(routes.config),
             running_worker(routes.config, stage.listener, router, stage.tunnels.serving, step),
         ):
             yield
 
-    return stage.run(proxy, live_variables(os.environ, stage.url, routes))
+    # Other commands know a proxy by its journal, and the program may run one before the proxy has its own.
+    with closing(Journal(Folder.at(routes.config.archive), "proxy", stage.listener.getsockname())):
+        return stage.run(proxy, live_variables(os.environ, stage.url, routes))
 
 
 def _proxies_on_archive(config: Config, router: Router) -> list[str]:

@@ -8,29 +8,34 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NoReturn, TypeVar, cast
 
-from tapeduck.serve.opening import refuse_newer_archive
+from tapeduck.config import Config
+from tapeduck.serve.opening import open_to_calls, refuse_newer_archive
 from tapeduck.store.folder import Folder
 
 T = TypeVar("T")
 
 
 class SecondProcess:
-    def __init__(self, pipe: Connection, folder: Folder) -> None:
-        self._pipe, self._folder = pipe, folder
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
         self._submitted = 0
         self._results: list[Any] = []
-        self.check_format = self.submit(partial(refuse_newer_archive, folder))
-        self.submit(_load_archiver)
+        self.submit(_load_duckdb)
 
-    def create_database(self) -> None:
-        """Without waiting. If this fails, archiving the calls will say why."""
-        self.submit(partial(_create_database, self._folder))
+    def open_to_calls(self, config: Config) -> None:
+        """It goes on to what the run's end would wait for. If that fails, the end will say why."""
+        folder = Folder.at(config.archive)
+        if folder.database.exists():
+            self.submit(partial(refuse_newer_archive, folder))()
+        open_to_calls(folder, config)
+        self.submit(partial(_load_archiver, folder))
 
     def submit(self, work: Callable[[], T]) -> Callable[[], T]:
         """Returns the way to wait for the result.
@@ -53,7 +58,7 @@ class SecondProcess:
 
 
 @contextmanager
-def second_process(folder: Folder, *, is_wanted: bool) -> Iterator[SecondProcess]:
+def second_process(*, is_wanted: bool) -> Iterator[SecondProcess]:
     """Enter it before any thread starts. The process ends when its pipe closes, however this one ends."""
     ours, theirs = Pipe()
     pid = None
@@ -66,7 +71,7 @@ def second_process(folder: Folder, *, is_wanted: bool) -> Iterator[SecondProcess
         _work(theirs)
     theirs.close()
     try:
-        yield SecondProcess(ours, folder)
+        yield SecondProcess(ours)
     finally:
         ours.close()
         if pid is not None:
@@ -84,20 +89,24 @@ def _work(pipe: Connection) -> NoReturn:
         os._exit(0)
 
 
-def _load_archiver() -> None:
-    from tapeduck.store.db import schema
+def _load_duckdb() -> None:
+    with import_module("tapeduck.store.db.engine").memory_connection():
+        pass
+
+
+def _load_archiver(folder: Folder) -> None:
+    from tapeduck.store.db import database, schema
+    from tapeduck.store.ingest import coordination
     from tapeduck.store.pricing import Pricing
 
-    for module in ("tapeduck.wiring", "tapeduck.store.ingest.archiver", "tapeduck.diagnose.live"):
-        import_module(module)
-    schema.tables()
-    Pricing().estimate("gpt-4o", 1, 1)  # which loads the price list
+    def prepare_database() -> None:
+        with coordination.archiver_lock(folder).attempt() as mine:
+            if mine and not folder.database.exists():
+                database.create(folder.database)
+        schema.tables()
 
-
-def _create_database(folder: Folder) -> None:
-    from tapeduck.store.db import database
-    from tapeduck.store.ingest import coordination
-
-    with coordination.archiver_lock(folder).attempt() as mine:
-        if mine and not folder.database.exists():
-            database.create(folder.database)
+    with ThreadPoolExecutor(1) as thread:  # DuckDB lets go of the GIL, so the imports go on meanwhile
+        thread.submit(prepare_database)
+        for module in ("tapeduck.wiring", "tapeduck.store.ingest.archiver", "tapeduck.diagnose.live"):
+            import_module(module)
+        Pricing().estimate("gpt-4o", 1, 1)  # which loads the price list

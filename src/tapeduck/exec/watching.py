@@ -5,7 +5,7 @@ import ssl
 from collections.abc import Mapping
 from pathlib import Path
 
-from tapeduck.proxy.server import url_of
+from tapeduck.proxy.addresses import url_of
 from tapeduck.proxy.tunnels import Tunnels
 
 _LOOPBACK = ("127.0.0.1", "localhost")

@@ -1,9 +1,11 @@
-"""What `serve` and `exec` settle with an archive before its first call. A new one needs no DuckDB yet."""
+"""What `serve` and `exec` settle before the first call. It needs no aiohttp, and a new archive no DuckDB."""
 
 import logging
 from contextlib import suppress
 
+from tapeduck.app import git_commit
 from tapeduck.config import Config
+from tapeduck.proxy.routing import Router
 from tapeduck.store.errors import UsageError
 from tapeduck.store.folder import Folder
 from tapeduck.store.journal.writer import live_writers
@@ -12,6 +14,17 @@ from tapeduck.store.recorded_settings import changes_privacy, record_settings
 log = logging.getLogger(__name__)
 
 CANNOT_WRITE = "Calls will be relayed, but the archive cannot be written just now: %s"
+
+
+def router_for(config: Config) -> Router:
+    return Router(config.proxy, config.upstream, config.upstreams)
+
+
+def check_git_dir(config: Config) -> None:
+    """Only at the start: a worker that is restarted during a deploy must still come up."""
+    git_dir = config.app.git_dir
+    if config.app.code_version is None and git_dir is not None and git_commit(git_dir) is None:
+        raise UsageError(f"git finds no commit in {git_dir}, which git_dir under [app] names.")
 
 
 def refuse_newer_archive(folder: Folder) -> None:

@@ -10,11 +10,18 @@ import duckdb
 import uvloop
 
 from tapeduck.config import Config
-from tapeduck.proxy.server import listen, refuse_loop, url_of
+from tapeduck.proxy.addresses import listen, url_of
+from tapeduck.proxy.server import refuse_loop
 from tapeduck.serve.children import Child
 from tapeduck.serve.logs import Log
-from tapeduck.serve.opening import CANNOT_WRITE, open_to_calls, refuse_newer_archive
-from tapeduck.serve.worker import check_git_dir, router_for, running_worker
+from tapeduck.serve.opening import (
+    CANNOT_WRITE,
+    check_git_dir,
+    open_to_calls,
+    refuse_newer_archive,
+    router_for,
+)
+from tapeduck.serve.worker import running_worker
 from tapeduck.store.db import database, schema
 from tapeduck.store.folder import FORMAT_VERSION, Folder
 from tapeduck.store.ingest import coordination

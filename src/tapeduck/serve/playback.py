@@ -8,12 +8,13 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from tapeduck.config import Config
+from tapeduck.proxy.addresses import listen, url_of
 from tapeduck.proxy.playback.live import going_live
 from tapeduck.proxy.playback.player import Listener, Player
 from tapeduck.proxy.playback.recordings import Miss
 from tapeduck.proxy.playback.server import running_playback
 from tapeduck.proxy.routing import Router
-from tapeduck.proxy.server import listen, refuse_loop, url_of
+from tapeduck.proxy.server import refuse_loop
 from tapeduck.store.errors import Inconclusive, TapeduckError, UsageError
 from tapeduck.store.folder import open_private
 from tapeduck.store.records import Call, Exchange

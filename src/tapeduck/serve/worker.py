@@ -18,22 +18,11 @@ from tapeduck.proxy.routing import Router
 from tapeduck.proxy.server import Entrance, Handler, running_proxy
 from tapeduck.serve.children import be_child
 from tapeduck.serve.logs import Log
-from tapeduck.store.errors import UsageError
+from tapeduck.serve.opening import router_for
 from tapeduck.store.folder import Folder
 from tapeduck.wire.jsontext import to_column
 
 _GIT_SECONDS = 2.0
-
-
-def router_for(config: Config) -> Router:
-    return Router(config.proxy, config.upstream, config.upstreams)
-
-
-def check_git_dir(config: Config) -> None:
-    """Only at the start: a worker that is restarted during a deploy must still come up."""
-    git_dir = config.app.git_dir
-    if config.app.code_version is None and git_dir is not None and git_commit(git_dir) is None:
-        raise UsageError(f"git finds no commit in {git_dir}, which git_dir under [app] names.")
 
 
 @asynccontextmanager

@@ -54,8 +54,8 @@ def command(
     import asyncio
 
     from tapeduck.cli.output import note
+    from tapeduck.proxy.addresses import listen, url_of
     from tapeduck.proxy.routing import is_loopback
-    from tapeduck.proxy.server import listen, url_of
     from tapeduck.ui.server import build_app, serve
     from tapeduck.wiring import archive_for
 

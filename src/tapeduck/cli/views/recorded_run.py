@@ -28,7 +28,9 @@ def recorded_lines(site: Site, config: Config, tag: tuple[str, str]) -> list[str
     places = (("--archive", site.archive), ("--config", site.config_file))
     site_flags = [word for pair in places if pair[1] for word in map(str, pair)]
     try:
-        return list(_lines(site.open(config), tag, site_flags))
+        archive = site.open(config)
+        with archive.kept_open():
+            return list(_lines(archive, tag, site_flags))
     except TapeduckError as error:  # a fault in the archive must not hide the program's own exit status
         return [f"the calls tagged {'='.join(tag)} cannot be read just now: {error}"]
 
