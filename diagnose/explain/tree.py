@@ -225,7 +225,7 @@ class _Builder:
         unread = turn.sent[: turn.sent.index(block)] if block is not None else ()
         is_held_elsewhere = prompt.is_chained and (turn.parent is None or self.turns[turn.parent].is_partial)
         is_encrypted = compaction is not None and block is None
-        positions = summary.positions if summary else ()
+        positions = summary.positions if summary and turn.sent else ()
         return replace(
             turn,
             relation=transition.fork.relation if role == "main" else "side",

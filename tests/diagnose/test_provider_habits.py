@@ -78,6 +78,24 @@ def test_openais_compaction_is_a_summary_that_cannot_be_read(chats, meta, keeps_
     assert why(chats, "B-7731").verdict == "unknown"
 
 
+def test_a_request_may_hold_nothing_but_a_compaction(chats):
+    meta = {"conversation": "c"}
+    chats.respond(1, [ORDER], meta=meta)
+    chats.respond(2, [ORDER, assistant("Answer 1"), user("When will the parcel come?")], meta=meta)
+    chats.respond(3, [{"type": "compaction", "id": "c1", "encrypted_content": "x"}], meta=meta)
+    assert (chats.parents(), why(chats, "B-7731").verdict) == ([None, 0, 1], "unknown")
+
+
+def test_a_chained_tool_result_is_linked_after_a_history_that_was_rewritten(chats):
+    made = {"type": "function_call", "call_id": "call_1", "name": "find", "arguments": "{}"}
+    chats.respond(1, [ORDER], meta={"conversation": "c"})
+    history = [ORDER, assistant("Other words"), user("When will the parcel come?")]
+    chats.respond(2, history, meta={"conversation": "c"}, output=[made])
+    result = {"type": "function_call_output", "call_id": "call_1", "output": "On Friday"}
+    chats.respond(3, [result], meta={"conversation": "c"}, previous_response_id="resp_2")
+    assert chats.parents() == [None, 0, 1]
+
+
 def test_a_clip_after_an_old_compaction_is_still_found(chats):
     meta, item = {"conversation": "c"}, {"type": "compaction", "id": "c1", "encrypted_content": "x"}
     history = [
