@@ -8,7 +8,6 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
@@ -23,19 +22,18 @@ T = TypeVar("T")
 
 
 class SecondProcess:
-    def __init__(self, pipe: Connection) -> None:
-        self._pipe = pipe
+    def __init__(self, pipe: Connection, folder: Folder) -> None:
+        self._pipe, self._folder = pipe, folder
         self._submitted = 0
         self._results: list[Any] = []
-        self.submit(_load_duckdb)
+        self._check_format = self.submit(partial(refuse_newer_archive, folder))
+        self.submit(_load_archiver)
 
     def open_to_calls(self, config: Config) -> None:
-        """It goes on to what the run's end would wait for. If that fails, the end will say why."""
-        folder = Folder.at(config.archive)
-        if folder.database.exists():
-            self.submit(partial(refuse_newer_archive, folder))()
-        open_to_calls(folder, config)
-        self.submit(partial(_load_archiver, folder))
+        """A new archive's file is made meanwhile. If that fails, the run's end will say why."""
+        self._check_format()
+        open_to_calls(self._folder, config)
+        self.submit(partial(_create_database, self._folder))
 
     def submit(self, work: Callable[[], T]) -> Callable[[], T]:
         """Returns the way to wait for the result.
@@ -58,12 +56,13 @@ class SecondProcess:
 
 
 @contextmanager
-def second_process(*, is_wanted: bool) -> Iterator[SecondProcess]:
+def second_process(folder: Folder, *, is_wanted: bool) -> Iterator[SecondProcess]:
     """Enter it before any thread starts. The process ends when its pipe closes, however this one ends."""
     ours, theirs = Pipe()
     pid = None
     # Once DuckDB is loaded there is little left to gain, and a fork would lack its threads.
     if is_wanted and "duckdb" not in sys.modules:
+        gc.freeze()  # or each collection would copy the pages that the two share
         with suppress(OSError):
             pid = os.fork()
     if pid == 0:
@@ -71,7 +70,7 @@ def second_process(*, is_wanted: bool) -> Iterator[SecondProcess]:
         _work(theirs)
     theirs.close()
     try:
-        yield SecondProcess(ours)
+        yield SecondProcess(ours, folder)
     finally:
         ours.close()
         if pid is not None:
@@ -89,24 +88,20 @@ def _work(pipe: Connection) -> NoReturn:
         os._exit(0)
 
 
-def _load_duckdb() -> None:
-    with import_module("tapeduck.store.db.engine").memory_connection():
-        pass
-
-
-def _load_archiver(folder: Folder) -> None:
-    from tapeduck.store.db import database, schema
-    from tapeduck.store.ingest import coordination
+def _load_archiver() -> None:
+    from tapeduck.store.db import schema
     from tapeduck.store.pricing import Pricing
 
-    def prepare_database() -> None:
-        with coordination.archiver_lock(folder).attempt() as mine:
-            if mine and not folder.database.exists():
-                database.create(folder.database)
-        schema.tables()
+    for module in ("tapeduck.wiring", "tapeduck.store.ingest.archiver", "tapeduck.diagnose.live"):
+        import_module(module)
+    schema.tables()
+    Pricing().estimate("gpt-4o", 1, 1)  # which loads the price list
 
-    with ThreadPoolExecutor(1) as thread:  # DuckDB lets go of the GIL, so the imports go on meanwhile
-        thread.submit(prepare_database)
-        for module in ("tapeduck.wiring", "tapeduck.store.ingest.archiver", "tapeduck.diagnose.live"):
-            import_module(module)
-        Pricing().estimate("gpt-4o", 1, 1)  # which loads the price list
+
+def _create_database(folder: Folder) -> None:
+    from tapeduck.store.db import database
+    from tapeduck.store.ingest import coordination
+
+    with coordination.archiver_lock(folder).attempt() as mine:
+        if mine and not folder.database.exists():
+            database.create(folder.database)

@@ -125,13 +125,14 @@ def command(
 
     from tapeduck.exec.program import Program
     from tapeduck.exec.second_process import second_process
+    from tapeduck.store.folder import Folder
 
     caller = click.get_current_context().find_object(Caller)
     stdout = sys.stderr.fileno() if flags["calibrate"] else None  # which leaves stdout to the flags
     program = Program(arguments, caller.umask if caller else -1, stdout)
     config = site.config({"upstream": flags["upstream"]})
     is_recorded = not is_playing or bool(flags["fork_at"])
-    with second_process(is_wanted=is_recorded) as second:
+    with second_process(Folder.at(config.archive), is_wanted=is_recorded) as second:
         from tapeduck.cli.commands.exec_job import Job
         from tapeduck.cli.commands.playback import load_recordings
         from tapeduck.exec.hosting import staged
