@@ -26,6 +26,7 @@ _OWN_NAMES = (
     "salt",
     "settings.json",
     "shipped",
+    "suites.txt",
     "tail",
 )
 _COPY_GROWTH = 1.5
@@ -74,6 +75,11 @@ class Folder:
     def settings(self) -> Path:
         return self.root / "settings.json"
 
+    @property
+    def suites(self) -> Path:
+        """The suites that calls were copied to, for `forget` to reach."""
+        return self.root / "suites.txt"
+
     @cached_property
     def run(self) -> Path:
         """Locks, and what running processes say of themselves."""
@@ -119,12 +125,15 @@ class Folder:
     def hide_from_git(self) -> None:
         """Else `git add .` would commit what users said. Other files in the folder are left in sight."""
         ignore = self.root / ".gitignore"
-        if not (ignore.exists() and ignore.stat().st_size):
+        with suppress(OSError):  # a full disk must not stop the proxy
+            ignore.touch(0o600)
+            theirs = ignore.read_bytes().splitlines()
             is_shared = any(path.name not in (*_OWN_NAMES, ignore.name) for path in self.root.iterdir())
-            patterns = [f"/{name}" for name in (*_OWN_NAMES, "*.duckdb.*", ignore.name)]
-            with suppress(OSError):  # a full disk must not stop the proxy
-                ignore.touch(0o600)
-                ignore.write_text("\n".join(patterns if is_shared else ["*"]) + "\n")
+            names = (*_OWN_NAMES, "*.duckdb.*", *([] if theirs else [ignore.name]))
+            patterns = [f"/{name}".encode() for name in names] if is_shared or theirs else [b"*"]
+            if b"*" not in theirs and (missing := [one for one in patterns if one not in theirs]):
+                with ignore.open("ab") as file:
+                    file.write(b"\n".join([b"\n# tapeduck's archive", *missing, b""]))
 
     def require_room(self, size: int, job: str) -> None:
         """Raises NoRoom unless a copy of this size fits, and leaves the proxy some room to record in."""

@@ -79,7 +79,7 @@ def add_cases(archive: Archive, path: str, selection: Selection, size: int, *, m
         upstream = next(iter(added.upstreams)) if len(added.upstreams) == 1 else None
         suite.create(_HEADING, present({"upstream": upstream}), _EXAMPLES)
     if suite.folder.resolve() not in (known := [one.folder for one in known_suites(archive)]):
-        _listing(archive).write_text("".join(f"{folder}\n" for folder in [*known, suite.folder.resolve()]))
+        archive.folder.suites.write_text("".join(f"{one}\n" for one in [*known, suite.folder.resolve()]))
     return added
 
 
@@ -113,7 +113,7 @@ def approve(archive: Archive, suite: Suite, run_id: str) -> Counter[str]:
 
 def known_suites(archive: Archive) -> list[Suite]:
     """Those that were filled from this archive, wherever they still are."""
-    listed = _listing(archive).read_text().splitlines() if _listing(archive).exists() else []
+    listed = archive.folder.suites.read_text().splitlines() if archive.folder.suites.exists() else []
     return [Suite(Path(line)) for line in listed]
 
 
@@ -131,10 +131,6 @@ def cases_of(archive: Archive, suite: Suite, user: str | None, conversation: str
         for one, origin in origins.items()
         if origin.call in theirs or getattr(origin, field_name) in spellings
     ]
-
-
-def _listing(archive: Archive) -> Path:
-    return archive.folder.root / "suites"
 
 
 def _new_or_existing(path: str) -> Suite:

@@ -312,6 +312,12 @@ def test_forget_reaches_the_suites_that_it_knows_and_those_that_are_named(archiv
     assert [text in str(files("moved")) for text in words.values()] == [False, True]
 
 
+def test_a_folder_named_suites_can_stand_beside_the_archives_files(archive, gateway, command):
+    traffic.record(archive, questions(gateway, 1))
+    command("suite", "add", "archive/suites/smoke")
+    assert len(Suite(Path("archive/suites/smoke")).cases) == 1
+
+
 def test_a_case_is_no_turn_of_the_conversation_that_it_came_from(archive, gateway, command):
     traffic.record(archive, questions(gateway, 1))
     before = command("show", "c0").stdout

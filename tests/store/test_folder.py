@@ -26,6 +26,20 @@ def test_in_a_shared_folder_it_hides_only_its_own_files():
     assert untracked() == ["data/notes.txt"]
 
 
+@pytest.mark.parametrize("theirs", [b"*.pyc\n", b"*.pyc", b"# caf\xe9\r\n*.pyc\r\n"])
+def test_a_projects_own_gitignore_is_added_to_once(theirs):
+    Path(".gitignore").write_bytes(theirs)
+    Path("app.py").touch()
+    Path("app.pyc").touch()
+    archive = Archive(".")
+    record(archive, [chat([user("Hi")])])
+    written = Path(".gitignore").read_bytes()
+    archive.folder.hide_from_git()
+    assert untracked() == [".gitignore", "app.py"]
+    assert written.startswith(theirs)
+    assert Path(".gitignore").read_bytes() == written
+
+
 @pytest.mark.parametrize("name", ["2019/report.pdf", "settings.json", "journal/monday.md"])
 def test_it_does_not_move_in_with_other_files(run, gateway, name):
     Path("archive", name).parent.mkdir(parents=True)
