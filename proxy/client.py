@@ -6,7 +6,6 @@ off, and passing through them takes a third of a relayed call's time.
 """
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import lru_cache, partial
@@ -14,7 +13,6 @@ from typing import Any, NamedTuple, cast
 
 import aiohttp
 from aiohttp import hdrs
-from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 from aiohttp.http import StreamWriter
 from aiohttp.typedefs import RawHeaders
@@ -22,6 +20,7 @@ from multidict import CIMultiDictProxy
 from yarl import URL
 
 from tapeduck.network import Network
+from tapeduck.proxy.connection import UpstreamConnection
 from tapeduck.proxy.headers import CLIENT_DEFAULTS, MAX_HEADER_SIZE, MAX_HEADERS
 from tapeduck.proxy.outbound import Outbound
 from tapeduck.proxy.settings import ProxySettings
@@ -50,29 +49,11 @@ class Answer(NamedTuple):
     content: aiohttp.StreamReader
 
 
-class _Protocol(ResponseHandler):
-    """aiohttp sets a new idle timer for each chunk. This keeps one, and extends it when it runs out."""
-
-    _heard_at = 0.0
-
-    def _reschedule_timeout(self) -> None:
-        self._heard_at = time.monotonic()
-        if self._read_timeout_handle is None:
-            super()._reschedule_timeout()
-
-    def _on_read_timeout(self) -> None:
-        left = self._heard_at + (self.read_timeout or 0) - time.monotonic()
-        if left > 0:
-            self._read_timeout_handle = self._loop.call_later(left, self._on_read_timeout)
-        else:
-            super()._on_read_timeout()
-
-
 class Trip:
     """One request and its response, on one connection. Close it when done."""
 
     def __init__(self, connection: Connection, way: aiohttp.ClientRequest, idle_seconds: float) -> None:
-        assert connection.protocol is not None
+        assert isinstance(connection.protocol, UpstreamConnection)
         self._connection, self._protocol = connection, connection.protocol
         self._way, self._idle_seconds = way, idle_seconds
         self._sending: asyncio.Task[None] | None = None
@@ -108,6 +89,7 @@ class Trip:
             head, content = await protocol.read()
             if head.code // 100 != 1 or head.code == 101:
                 break
+            protocol.start_timeout()
         content.on_eof(self._release)
         return Answer(head.code, head.reason, head.headers, head.raw_headers, content)
 
@@ -115,12 +97,16 @@ class Trip:
         """Hangs up, unless the connection has gone back to the pool."""
         if self._sending is not None:
             self._sending.cancel()
+        if (transport := self._connection.transport) and transport.get_write_buffer_size():
+            transport.abort()  # closing would wait for an upstream that does not read
         self._connection.close()
 
     async def _stream(self, writer: StreamWriter, body: AsyncIterator[bytes]) -> None:
         try:
             async for chunk in body:
+                self._protocol.start_timeout()
                 await writer.write(chunk)
+                self._protocol.stop_timeout()  # the next wait is for the client
             self._end_request(writer)
         except Exception as error:
             self._protocol.set_exception(error)
@@ -146,7 +132,7 @@ class Client:
         self._connector = aiohttp.TCPConnector(
             limit=0, keepalive_timeout=_POOL_SECONDS, ssl=network.tls_context()
         )
-        self._connector._factory = cast(Any, partial(_Protocol, loop=asyncio.get_running_loop()))
+        self._connector._factory = cast(Any, partial(UpstreamConnection, loop=asyncio.get_running_loop()))
         self._way_to = lru_cache(maxsize=64)(_way_to)
         self.sockets = aiohttp.ClientSession(
             connector=self._connector,

@@ -37,7 +37,7 @@ class Upload:
     def whole(self, body: bytes) -> bytes | None:
         """In place of `begin`, for a body that has been read."""
         self._tape.request(body, last=True)
-        return body or None
+        return body if body or self._request.body_exists else None
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         is_last = False
