@@ -28,7 +28,7 @@ class UpstreamConnection(ResponseHandler):
         else:
             super().data_received(data)
 
-    def set_exception(self, exc: BaseException, *cause: BaseException) -> None:  # type: ignore[override]
+    def set_exception(self, exc: BaseException, *cause: BaseException) -> None:
         if isinstance(exc, HttpProcessingError):
             self._break_body(exc)  # aiohttp would leave its reader waiting
         super().set_exception(exc, *cause)

@@ -28,6 +28,11 @@ T = TypeVar("T")
 
 _WRITE_OPTIONS = f"STORAGE_VERSION 'v2.0.0', ROW_GROUP_SIZE {row_groups.ROWS}"
 _FRUGAL_MEMORY = "384MiB"
+_REMEDIES = {
+    "No space left": "Free some space.",
+    "Permission denied": "Check the file's owner and mode.",
+    "Read-only file system": "Use a copy on a disk that can be written.",
+}
 _HOLDER = re.compile(r"held in (.{1,1000}?) \(PID (\d+)\)")
 
 
@@ -41,8 +46,10 @@ class Busy(TapeduckError):
 
 class Unreadable(TapeduckError):
     def __init__(self, path: Path, error: Exception) -> None:
-        remedy = "Put a backup in its place, or move it away to start an empty one."
-        remedy = "Free some space." if "No space left" in str(error) else remedy
+        remedy = next(
+            (remedy for cause, remedy in _REMEDIES.items() if cause in str(error)),
+            "Put a backup in its place, or move it away to start an empty one.",
+        )
         super().__init__(f"Cannot open {path}: {str(error).rstrip('.')}. {remedy}")
 
 

@@ -170,3 +170,24 @@ def test_if_the_proxy_cannot_start_calls_are_refused_and_do_not_wait(execute, ga
     monkeypatch.setattr("tapeduck.serve.worker.running_worker", fail)
     done = execute("--upstream", gateway.url, *program("ask('Hi')"), status=1)
     assert re.search(r"Connection (refused|reset).*\nError: No proxy\n$", done.err)
+
+
+def test_a_fault_in_tls_is_found_before_the_program_starts(execute, gateway, monkeypatch):
+    monkeypatch.setenv("SSLKEYLOGFILE", "no/such/folder")
+    done = execute("--upstream", gateway.url, *program("print('ran')"), status=1)
+    assert (done.out, "no/such/folder" in done.err) == ("", True)
+
+
+def test_the_status_passes_though_the_caller_ignores_sigchld(launch):
+    ignoring = (
+        "import os, sys; from signal import *; signal(SIGCHLD, SIG_IGN); os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    code = "sys.exit(7 if signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN else 8)"
+    assert launch(code, [sys.executable, "-c", ignoring]).wait(60) == 7
+
+
+def test_the_status_passes_though_the_archive_cannot_be_written(launch):
+    limited = ["/bin/sh", "-c", 'ulimit -f 16; exec "$@"', "sh"]
+    wrapper = launch("ask('Hi'); sys.exit(5)", limited, stderr=subprocess.PIPE, text=True)
+    assert "cannot be read just now" in wrapper.communicate(timeout=60)[1]
+    assert wrapper.returncode == 5

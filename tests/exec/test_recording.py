@@ -57,7 +57,14 @@ post(url, model="own", messages=[said, {"role": "tool", "tool_call_id": "lost", 
 
 
 def test_a_program_that_makes_no_call_is_told_where_to_find_the_url(execute, gateway):
-    assert "no call was recorded" in execute("--upstream", gateway.url, "--", "true").err
+    assert "no call was recorded. It must take" in execute("--upstream", gateway.url, "--", "true").err
+
+
+def test_a_program_whose_call_was_refused_is_not_told_to_look_for_the_url(execute, gateway, monkeypatch):
+    monkeypatch.setenv("TAPEDUCK_PROXY_TOKEN_ENV", "TOKEN")
+    monkeypatch.setenv("TOKEN", "a-token-that-the-program-lacks")
+    said = execute("--upstream", gateway.url, *program("ask('Hi')")).err
+    assert ("though 1 request came" in said, "--intercept" in said) == (True, False)
 
 
 def upstreams_of(environ, has_flag=False, **settings):

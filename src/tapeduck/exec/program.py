@@ -102,7 +102,11 @@ class Program:
     def _start(self, environment: Mapping[str, str], is_shared: bool) -> "subprocess.Popen[bytes]":
         prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
+        # If the caller ignores SIGCHLD, the system would discard the program's exit status.
+        on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
         def prepare() -> None:
+            signal.signal(signal.SIGCHLD, on_child)
             resource.setrlimit(resource.RLIMIT_NOFILE, self.open_files)
             if prctl is not None:  # kill -9 is the one signal that we cannot hand on
                 prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

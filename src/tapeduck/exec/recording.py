@@ -63,8 +63,7 @@ def prepare(config: Config, tags: dict[str, str], second: SecondProcess) -> Rout
     """Finds every mistake in the set-up before the program starts, and opens the archive to calls."""
     router = router_for(config)
     configured_salt(config.privacy)
-    if config.network.ca_file:
-        config.network.tls_context()
+    config.network.tls_context()
     check_git_dir(config)
     second.open_to_calls(config)
     router.labels = tag_headers(tags)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -22,9 +22,16 @@ from tapeduck.exec.second_process import SecondProcess
 from tapeduck.exec.watching import can_watch
 from tapeduck.proxy.tunnels import Tunnels
 from tapeduck.store.errors import TapeduckError
-from tapeduck.terminal import printable
+from tapeduck.terminal import count_of, printable
+
+if TYPE_CHECKING:
+    from aiohttp import web
+
+    from tapeduck.proxy.relay import Relay
+    from tapeduck.proxy.server import Handler
 
 NO_CALL = "It must take its base URL from a variable such as OPENAI_BASE_URL, or be run with --intercept."
+_NOT_KEPT = "Each was refused by the proxy, could not be written, or was set not to be recorded."
 _HOSTS_SHOWN = 5
 
 
@@ -38,8 +45,21 @@ class Job:
 
     def record(self) -> Exit:
         tag, routes = new_tag(), self._routes()
-        ended = record(self.stage, routes, prepare(routes.config, {TAG: tag}, self.second))
-        self._sum_up(self._archive_calls(tag))
+        requests = 0
+
+        def counting(relay: "Relay") -> "Handler":
+            async def handle(request: "web.BaseRequest") -> "web.StreamResponse":
+                nonlocal requests
+                requests += 1
+                return await relay.handle(request)
+
+            return handle
+
+        ended = record(self.stage, routes, prepare(routes.config, {TAG: tag}, self.second), counting)
+        lines = self._archive_calls(tag)
+        if requests and not lines:
+            lines = [f"no call was recorded, though {count_of(requests, 'request')} came. {_NOT_KEPT}"]
+        self._sum_up(lines)
         return leave(ended)
 
     def _routes(self) -> Routes:

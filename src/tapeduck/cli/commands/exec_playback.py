@@ -8,6 +8,7 @@ from tapeduck.cli.commands.exec_job import NO_CALL, Job, leave, say, unseen_line
 from tapeduck.cli.commands.playback import report_unplayable
 from tapeduck.cli.output import note
 from tapeduck.cli.views.fork import fork_lines
+from tapeduck.cli.views.recorded_run import archive_faults
 from tapeduck.exec.editing import ForkEdit, fork_edits
 from tapeduck.exec.environment import Routes
 from tapeduck.exec.forking import PLAYED_NOTE, fork
@@ -140,7 +141,7 @@ class PlaybackJob(Job):
     def _compare(self, calls: list[Call], number: int, tag: str) -> None:
         try:
             made = list(self.site.open(self.config).calls(Selection(tags=[(TAG, tag)])))
-        except TapeduckError:
+        except archive_faults():
             return  # the summary says why
         after = [(at, call) for at, call in enumerate(made, start=1) if PLAYED_NOTE not in call.notes]
         forked = steps(after)

@@ -31,8 +31,15 @@ def recorded_lines(site: Site, config: Config, tag: tuple[str, str]) -> list[str
         archive = site.open(config)
         with archive.kept_open():
             return list(_lines(archive, tag, site_flags))
-    except TapeduckError as error:  # a fault in the archive must not hide the program's own exit status
+    except archive_faults() as error:
         return [f"the calls tagged {'='.join(tag)} cannot be read just now: {error}"]
+
+
+def archive_faults() -> tuple[type[Exception], ...]:
+    """None of these may hide the program's own exit status."""
+    import duckdb
+
+    return TapeduckError, OSError, duckdb.Error
 
 
 def _lines(archive: "Archive", tag: tuple[str, str], site_flags: Sequence[str]) -> Iterator[str]:
