@@ -85,6 +85,11 @@ class Folder:
         """Locks, and what running processes say of themselves."""
         return self.root / "run"
 
+    @cached_property
+    def newest_batch(self) -> Path:
+        """The number of the last tail file, until it has moved. No gap would show that one to be missing."""
+        return self.run / "newest-batch"
+
     @property
     def writable(self) -> bool:
         return os.access(self.root, os.W_OK)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from hashlib import sha256
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -180,6 +181,18 @@ class Call(Struct, frozen=True, kw_only=True):
     @property
     def reply_fingerprints(self) -> Passages:
         return self.reply_passages or reply_passages(self.reply_text, self.tool_calls)
+
+    def altered_bodies(self) -> list[str]:
+        """`request` and `response`, where that body does not match its hash."""
+        sides = {
+            "request": (self.request, self.request_sha256),
+            "response": (self.response, self.response_sha256),
+        }
+        return [
+            side
+            for side, (body, digest) in sides.items()
+            if body is not None and digest is not None and sha256(body).hexdigest() != digest
+        ]
 
     def reply(self) -> Reply:
         """The response, read into the typed model. It is empty in the `metadata` tier."""

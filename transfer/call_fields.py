@@ -1,7 +1,7 @@
 """A call as plain fields, which a fixture line and a Parquet row both hold.
 
 The format only ever gains fields; any other change takes a new `VERSION`, and the old ones still open.
-What follows from the bodies is worked out again on reading, so a file cannot contradict itself.
+What follows from the bodies is worked out again on reading, so a fixture may be edited.
 """
 
 import base64
@@ -72,13 +72,15 @@ def to_fields(call: Call) -> dict[str, Any]:
     }
 
 
-def from_fields(fields: dict[str, Any], decoder: Decoder) -> Call:
+def from_fields(fields: dict[str, Any], decoder: Decoder, *, may_be_edited: bool = True) -> Call:
     """Checks all that the archive relies on, since a row that it cannot take would hold up the others."""
     version = _version(fields[MARK])
     given = {name: value for name, value in fields.items() if value is not None}
     sent, received = _body(given.pop("request", None)), _body(given.pop("response", None))
     if sent is not None and received is not None:
         call = _convert({name: value for name, value in given.items() if name not in FROM_BODIES})
+        if not may_be_edited:
+            _check_hashes(replace(call, request=sent, response=received), given)
         if len(call.chunk_sizes) != len(call.chunk_ms) or sum(call.chunk_sizes) != len(received):
             call = replace(call, chunk_sizes=(), chunk_ms=())  # the stream was edited
         if version < VERSION:
@@ -89,6 +91,13 @@ def from_fields(fields: dict[str, Any], decoder: Decoder) -> Call:
     if given.get("tier") != "metadata":
         raise BadRecord(f"it has no {'request' if sent is None else 'response'}")
     return decoder.without_credentials(metadata_only(_convert(given)))
+
+
+def _check_hashes(call: Call, given: dict[str, Any]) -> None:
+    """Hashing a damaged body anew would make it pass for sound."""
+    hashes = {name: given.get(name) for name in ("request_sha256", "response_sha256")}
+    for side in replace(call, **hashes).altered_bodies():
+        raise BadRecord(f"its {side} does not match its hash; if you edited it, set {side}_sha256 to NULL")
 
 
 def _message_fields(message: StoredMessage) -> dict[str, Any]:

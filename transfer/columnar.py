@@ -41,7 +41,9 @@ _ROWS_READ = 128
 def write_parquet(file: IO[bytes], calls: Iterable[Call], host: str | None = None) -> int:
     """Returns the number of rows."""
     count = 0
-    with pyarrow.parquet.ParquetWriter(file, _schema(), compression="zstd") as writer:
+    with pyarrow.parquet.ParquetWriter(
+        file, _schema(), compression="zstd", write_page_checksum=True
+    ) as writer:
         for batch in batches(calls):
             rows = [to_fields(call) | {"host": host} for call in batch]
             writer.write_table(pyarrow.Table.from_pylist(rows, _schema()))
@@ -52,16 +54,19 @@ def write_parquet(file: IO[bytes], calls: Iterable[Call], host: str | None = Non
 def read_parquet(path: Path) -> Iterator[tuple[float, dict[str, Any]]]:
     """Each row's fields, with the share of the file read so far."""
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
             if MARK not in file.schema_arrow.names:
                 raise BadRecord("this Parquet file was not written by `tapeduck export` or `tapeduck ship`")
             pages = file.iter_batches(_ROWS_READ, use_threads=False)
+            number = 0
             for number, row in enumerate((row for page in pages for row in page.to_pylist()), start=1):
                 yield (
                     number / file.metadata.num_rows,
                     row | {name: _pairs(row.get(name)) for name in _HEADERS},
                 )
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            if number != file.metadata.num_rows:
+                raise ValueError(f"it should have {file.metadata.num_rows:,} rows, and has {number:,}")
+    except (pyarrow.ArrowException, OSError, ValueError, ArithmeticError) as error:
         raise BadRecord(f"the Parquet file is damaged or incomplete ({error})") from None
 
 

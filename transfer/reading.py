@@ -101,6 +101,8 @@ class SourceReader:
                     copy.flush()
                 yield from self._rows(source.name, path or Path(copy.name), head.startswith(b"PAR1"))
             return
+        if source.shipment:  # read as empty text, it would count as merged
+            raise BadRecord("the Parquet file is damaged or incomplete (it does not start as one)")
         start, encoding = webencodings.decode(head, self._encoding)
         if _CONTROL_CODE.search(start):
             raise BadRecord(f"it is not JSON text, a Parquet file or a DuckDB file, or else {NOT_UTF_8}")
@@ -120,7 +122,7 @@ class SourceReader:
         )
         for number, (self.share, row) in enumerate(rows, start=1):
             try:
-                yield from_fields(row, self._decoder)
+                yield from_fields(row, self._decoder, may_be_edited=False)
             except BadRecord as error:
                 yield Problem(f"{name}, row {number}", str(error))
 

@@ -50,6 +50,13 @@ def last_progress(folder: Folder) -> Progress:
     return read_progress(files[-1]) if files and batch_of(files[-1]) > stored.batch else stored
 
 
+def tail_has_gaps(folder: Folder) -> bool:
+    with database.reading(folder) as connection:
+        taken = _stored_progress(connection, folder).batch
+    waiting = [batch for batch in map(batch_of, folder.tail_files()) if batch > taken]
+    return max(waiting, default=taken) != taken + len(waiting)
+
+
 def _stored_progress(connection: DuckDBPyConnection, folder: Folder) -> Progress:
     cursor = connection.execute("FROM archive.store.progress")
     names, rows = [column[0] for column in cursor.description], cursor.fetchall()
@@ -83,6 +90,8 @@ class _Move:
 
     def take(self, group: list[Path], left_out: Sequence[str] = (), *, trial: bool = False) -> bool:
         """Returns False if something in the files is at fault, and then nothing is taken."""
+        if not all(map(is_readable, group)):  # DuckDB checks no checksum, and later calls share these pieces
+            return False
         connection = self._connection
         connection.register("awaited", self._referred_to_after(group[-1]))
         connection.begin()
@@ -96,7 +105,7 @@ class _Move:
                 _note(connection, loss(len(left_out), cause))
         except (duckdb.Error, UnicodeDecodeError) as error:
             connection.rollback()
-            if isinstance(error, _OF_THE_SYSTEM) and all(map(is_readable, group)):
+            if isinstance(error, _OF_THE_SYSTEM):
                 raise
             return False
         if trial:

@@ -76,6 +76,10 @@ class PieceIds:
         self.young, self.old = {}, {}
 
 
+def batch_file(folder: Folder, batch: int) -> Path:
+    return folder.tail / f"{batch:012d}.parquet"
+
+
 def batch_of(file: Path) -> int:
     return int(file.stem)
 
@@ -99,7 +103,7 @@ def referred_ids(file: Path) -> Any:
 
 def is_readable(file: Path) -> bool:
     try:
-        with pyarrow.parquet.ParquetFile(file) as opened:
+        with pyarrow.parquet.ParquetFile(file, page_checksum_verification=True) as opened:
             opened.read(use_threads=False).validate(full=True)
     except (pyarrow.ArrowException, OSError) as error:
         _raise_if_of_the_system(error)
@@ -128,7 +132,7 @@ def write_batch(
     """The file is not compressed: it lives for a minute, and the tables compress what they take."""
     try:
         table, after = _batch(before, ids, calls, rows, cursors)
-        with replacing(folder.tail / f"{after.batch:012d}.parquet") as draft:
+        with replacing(batch_file(folder, after.batch)) as draft:
             pyarrow.parquet.write_table(
                 table,
                 draft,
@@ -137,6 +141,7 @@ def write_batch(
                 row_group_size=_GROUP_ROWS,
                 write_statistics=["part", "call_id", "started_at", "id", "file_batch"],
                 store_schema=False,
+                write_page_checksum=True,
             )
     except BaseException:
         ids.clear()  # it has learned of pieces that were never written

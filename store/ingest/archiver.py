@@ -9,16 +9,18 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from operator import itemgetter
 
+from duckdb import DuckDBPyConnection
+
 from tapeduck.store.db import database, schema
 from tapeduck.store.db.tables import last_progress, move_tail
-from tapeduck.store.db.tail import PieceIds, Progress, is_readable, misfit, write_batch
+from tapeduck.store.db.tail import PieceIds, Progress, batch_file, is_readable, misfit, write_batch
 from tapeduck.store.decoder import Decoder, undecoded
 from tapeduck.store.errors import TapeduckError
-from tapeduck.store.folder import Folder
+from tapeduck.store.folder import Folder, replacing
 from tapeduck.store.ids import new_id
 from tapeduck.store.ingest import migration
 from tapeduck.store.ingest.erased import Forgotten, without_erased
@@ -67,6 +69,8 @@ class Archiver:
         with database.kept_open(folder):
             self._progress = self._recover()
             self._forgotten = Forgotten(folder, self.keys)
+        self._note_lost_end()
+        self._unmoved = set(folder.tail_files())
         cursors = self._progress.cursors
         self._readers = {writer: self._reader(writer, cursors[writer]) for writer in cursors}
 
@@ -74,8 +78,9 @@ class Archiver:
         """Puts what was journalled before `until` in one tail file. Returns False if more is waiting."""
         until = until or time.time()
         self._require_home()
-        if self.folder.cut_tail_files() and not self._damage:
-            raise TapeduckError("A tail file was cut short, and is being set aside.")
+        is_whole = self._unmoved <= {*self.folder.tail_files()} and not self.folder.cut_tail_files()
+        if not (is_whole or self._damage):  # a new archiver refers to none of its pieces
+            raise TapeduckError("A tail file is missing or cut short, and the loss is being noted.")
         for writer in writers(self.folder) - self._readers.keys():
             self._readers[writer] = self._reader(writer, Cursor())
         calls: list[Call] = []
@@ -102,8 +107,14 @@ class Archiver:
         self._require_home()
         keep_tail = keep_tail or is_recording(self.folder)
         with database.writing(self.folder, timeout) as connection:
-            move_tail(connection, self.folder, self.piece_ids)
+            self.move_into(connection)
             schema.install_views(connection, self.folder.tail if keep_tail else None)
+
+    def move_into(self, connection: DuckDBPyConnection) -> None:
+        move_tail(connection, self.folder, self.piece_ids)
+        self._unmoved.clear()
+        if not self._damage:  # else the next archiver must find it, should this one never seal
+            self.folder.newest_batch.unlink(missing_ok=True)
 
     def blank_journals(self) -> None:
         """Leaves no sealed bytes in any journal, even where an open call keeps a segment alive."""
@@ -140,6 +151,13 @@ class Archiver:
             noted = set_aside(self.folder, file.name, file.read_bytes(), "it cannot be read", None)
             file.unlink()
             self._damage.append(loss(None, noted.values["cause"], is_damage=True))
+
+    def _note_lost_end(self) -> None:
+        with suppress(FileNotFoundError, ValueError):
+            newest = int(self.folder.newest_batch.read_bytes())
+            if newest > self._progress.batch and not self._damage:
+                cause = f"tail file {newest} is missing, and with it any call that had left the journal"
+                self._damage.append(loss(None, cause, is_damage=True))
 
     def _entries(self, until: float) -> Iterator[tuple[Call | Row, bool]]:
         """In the order in which they ended. A full batch still takes what each reader has read ahead."""
@@ -208,6 +226,9 @@ class Archiver:
                 [e for e in entries if isinstance(e, Row)],
             )
             self._progress = write_batch(self.folder, self._progress, self.piece_ids, kept, rows, cursors)
+        self._unmoved.add(batch_file(self.folder, self._progress.batch))
+        with suppress(OSError), replacing(self.folder.newest_batch, durable=False) as draft:
+            draft.write_text(str(self._progress.batch))
         with self._surviving_link_failure():
             if self._linking is not None:
                 self._linking.sealed(self._progress.batch)

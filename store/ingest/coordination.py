@@ -172,7 +172,8 @@ def is_served(folder: Folder) -> bool:
 def _is_behind(folder: Folder, move: bool) -> bool:
     if not folder.database.exists() or any(folder.journal.glob("*.log")) or folder.cut_tail_files():
         return True
-    return bool(folder.tail_files()) and (move or not is_served(folder))
+    has_tail = bool(folder.tail_files()) or folder.newest_batch.exists()
+    return has_tail and (move or not is_served(folder))
 
 
 def _settle(folder: Folder, settings: StoreSettings, linking: LinkingFactory | None) -> None:

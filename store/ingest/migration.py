@@ -21,13 +21,14 @@ from tapeduck.store.contents import Contents
 from tapeduck.store.db import database, schema
 from tapeduck.store.db.engine import memory_connection
 from tapeduck.store.db.snapshot import write_snapshot
-from tapeduck.store.db.tables import last_progress, move_tail
+from tapeduck.store.db.tables import last_progress, move_tail, tail_has_gaps
 from tapeduck.store.db.tail import PieceIds, Progress, read_progress
 from tapeduck.store.decoder import UNCLOSED, Decoder
 from tapeduck.store.errors import NoRoom
 from tapeduck.store.folder import FORMAT_VERSION, Folder, sync
 from tapeduck.store.ingest.erased import without_erased
 from tapeduck.store.ingest.repeats import without_repeats
+from tapeduck.store.losses import loss
 from tapeduck.store.privacy.keys import Keys
 from tapeduck.store.privacy.tiers import erased
 from tapeduck.store.records import Call, Row
@@ -71,10 +72,13 @@ def upgraded(call: Call, decoder: Decoder) -> Call:
     """A call from an older format, read again. It gains the facts that it lacked, and keeps the others.
 
     So a cost stays as it was worked out at the time, when the config's prices may have been others.
-    Only its credentials go, where the older format had kept them.
+    Only its credentials go, where the older format had kept them. A damaged body keeps the hash that
+    gives it away.
     """
     has_bodies = call.request is not None and call.response is not None
-    return decoder.without_credentials(_with_new_facts(call, decoder) if has_bodies else call)
+    telling = {f"{side}_sha256": getattr(call, f"{side}_sha256") for side in call.altered_bodies()}
+    new = decoder.without_credentials(_with_new_facts(call, decoder) if has_bodies else call)
+    return replace(new, **telling)
 
 
 def present_call(decoder: Decoder, call: Call, version: int) -> Call:
@@ -179,7 +183,7 @@ def _migrate(folder: Folder, decoder: Decoder, keys: Keys) -> None:
         try:
             billed = {response_id for (response_id,) in old.query(_FETCHED_AND_BILLED).rows}
             calls = without_repeats(_upgraded_calls(old, decoder), billed)
-            write_snapshot(draft, map(keys.keyed, calls), _living_rows(old))
+            write_snapshot(draft, map(keys.keyed, calls), chain(_living_rows(old), _unnoted_losses(folder)))
             _continue_from(draft, progress)
         except (OSError, duckdb.Error) as error:
             if "No space left" not in str(error):
@@ -236,3 +240,9 @@ def _living_rows(old: Contents) -> Iterator[Row]:
     rows = present_rows(old, Selection())
     while page := list(islice(rows, _PAGE_ROWS)):
         yield from without_erased(old.folder, page)
+
+
+def _unnoted_losses(folder: Folder) -> Iterator[Row]:
+    """A move would have noted them."""
+    if tail_has_gaps(folder):
+        yield loss(None, "a tail file was missing when the archive was upgraded", is_damage=True)

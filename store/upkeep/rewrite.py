@@ -13,7 +13,6 @@ from duckdb import DuckDBPyConnection
 
 from tapeduck.store.db import database, schema
 from tapeduck.store.db.row_groups import copy_in_parts
-from tapeduck.store.db.tables import move_tail
 from tapeduck.store.folder import Folder
 from tapeduck.store.ingest.archiver import Archiver
 from tapeduck.store.ingest.erased import announce_erasure
@@ -73,7 +72,7 @@ def settled(archiver: Archiver, timeout: float) -> Iterator[DuckDBPyConnection]:
     """The file, open for writing, with all that was journalled in its tables and nowhere else."""
     archiver.seal_all()
     with database.writing(archiver.folder, timeout, threads=2) as connection:
-        move_tail(connection, archiver.folder, archiver.piece_ids)
+        archiver.move_into(connection)
         connection.execute("CHECKPOINT archive")  # a log left behind would be replayed onto the new file
         yield connection
 

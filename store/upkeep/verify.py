@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from hashlib import sha256
 
 from tapeduck.store.archive import Archive
 from tapeduck.store.db import schema
@@ -87,12 +86,8 @@ def verify(archive: Archive, on_call: Callable[[], None] = lambda: None) -> Iter
 
 
 def _body_faults(call: Call) -> Iterator[str]:
-    bodies = {
-        "request": (call.request, call.request_sha256),
-        "response": (call.response, call.response_sha256),
-    }
-    for side, (body, digest) in bodies.items():
-        if body is None and call.tier == "full":
+    for side in ("request", "response"):
+        if call.tier == "full" and None in (getattr(call, side), getattr(call, f"{side}_sha256")):
             yield f"has lost its {side}"
-        elif body is not None and sha256(body).hexdigest() != digest:
-            yield f"has a {side} that does not match its hash"
+    for side in call.altered_bodies():
+        yield f"has a {side} that does not match its hash"

@@ -5,6 +5,7 @@ import tarfile
 from hashlib import sha256
 from pathlib import Path
 
+import duckdb
 import pytest
 
 from tapeduck.store.folder import FORMAT_VERSION
@@ -57,3 +58,18 @@ def test_the_last_release_relinks_into_threads(archive, run):
     threads = "SELECT count(turn) > 20, count(turn) = count(thread_id) FILTER (turn IS NOT NULL) FROM calls"
     assert archive.query(threads).rows == [(True, True)]
     assert "Dropped at turn 5" in run("why", "forgot-my-order", "A-1234").stdout
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_upgrade_does_not_hide_damage(version, archive, run):
+    with tarfile.open(HERE / f"archive-{version}.tar.xz") as packed:
+        packed.extractall(filter="data")
+    with duckdb.connect(archive.folder.database) as db:
+        first = "call_id = (SELECT min(call_id) FROM store.call_rows)"
+        db.execute(f"UPDATE store.call_rows SET response = response || ' '::BLOB WHERE {first}")
+        db.execute("UPDATE store.progress SET batch = batch - 1")
+
+    done = run("verify", status=1)
+
+    assert "has a response that does not match its hash" in done.stdout + done.stderr
+    assert "a tail file was missing" in done.stderr

@@ -250,3 +250,37 @@ def test_a_command_says_what_it_waits_for(archive, monkeypatch, caplog):
     monkeypatch.setattr("tapeduck.store.ingest.archiver._BATCH_ENTRIES", 2)
     archive.catch_up()
     assert "Waiting for the latest calls" in caplog.text
+
+
+def test_one_altered_byte_in_a_tail_file_never_reaches_the_tables(archive):
+    """Every later call that sent the same message would be stored as sending the altered one."""
+    with coordination.take_over(archive.folder, archive.settings, None) as archiver:
+        write_calls(archive.folder, 1, about="Be brief").close()
+        archiver.seal_all()
+        [file] = archive.folder.tail_files()
+        file.write_bytes(file.read_bytes().replace(b"Be brief", b"Be grief"))
+        archiver.move(1, keep_tail=False)
+    write_calls(archive.folder, 1, about="Be brief").close()
+    archive.catch_up()
+    assert [b"Be brief" in call.request for call in archive.calls()] == [True]
+    assert (None in lost(archive), (archive.folder.damaged / file.name).exists()) == (True, True)
+
+
+@pytest.mark.parametrize("sizes", [(2,), (2, 3)])
+def test_the_newest_tail_file_is_missed_too(archive, run, sizes):
+    in_batches(archive, *sizes)[-1].unlink()
+    assert f"tail file {len(sizes)} is missing" in run("verify", status=1).stderr
+    archive.catch_up()
+    assert lost(archive) == [None]
+
+
+def test_an_archiver_stops_referring_to_a_tail_file_as_soon_as_it_is_gone(archive):
+    with coordination.take_over(archive.folder, archive.settings, None) as archiver:
+        write_calls(archive.folder, 1, about="resent").close()
+        archiver.seal_all()
+        archive.folder.tail_files()[0].unlink()
+        write_calls(archive.folder, 1, about="resent").close()
+        with pytest.raises(TapeduckError, match="tail file is missing"):
+            archiver.seal_all()
+    archive.catch_up()
+    assert [(call.cut, b"resent" in call.request) for call in archive.calls()] == [(False, True)]

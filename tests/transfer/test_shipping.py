@@ -6,6 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import duckdb
+import pyarrow.parquet
 import pytest
 
 from tapeduck.store.archive import Archive
@@ -53,6 +54,35 @@ def test_shipped_files_import_without_loss_and_imported_calls_are_not_shipped_on
     assert (done.stdout, "were imported" in done.stderr) == ("Nothing new to ship.\n", True)
     again, _ = load(Archive("other"), "share")
     assert (again.files, again.merged_before) == (0, 1)
+
+
+def with_another_response(data):
+    table = pyarrow.parquet.read_table(pyarrow.BufferReader(data))
+    altered = pyarrow.array([body.replace(b"Hello", b"Jello") for body in table["response"].to_pylist()])
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(table.drop_columns("response").append_column("response", altered), sink)
+    return sink.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("damaged", "cause"),
+    [
+        (lambda data: b"", "incomplete"),
+        (lambda data: bytes(len(data)), "incomplete"),
+        (lambda data: data.replace(b"ann-4711", b"ann-4712", 1), "checksum"),
+        (with_another_response, "response does not match its hash"),
+    ],
+    ids=["empty", "zeros", "label", "body"],
+)
+def test_a_shipped_file_that_arrives_damaged_is_read_again_once_it_is_whole(archive, run, damaged, cause):
+    record(archive, [chat([user("Hi")], "Hello.", meta={"user": "ann-4711"})])
+    ship(archive)
+    [file] = Path("share").glob("*/*.parquet")
+    whole = file.read_bytes()
+    file.write_bytes(damaged(whole))
+    assert cause in run("import", "share", "--archive", "other", status=1).stderr
+    file.write_bytes(whole)
+    assert imported("share") == as_imported(archive.calls())
 
 
 KILLED = """
