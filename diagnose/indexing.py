@@ -204,5 +204,7 @@ def _marks(context: Context, node: Node) -> Iterator[int]:
         yield marks.mark_of(call.response_id)
     if not node.is_ok:
         yield marks.failure_mark(prompt)
+    elif prompt.options.conversation:
+        yield marks.mark_of(prompt.options.conversation)
     if node.parent is None:
         yield from [marks.example_mark(prompt.keys[at]) for at in context.transition.taken("foreign")]

@@ -10,7 +10,6 @@ import sqlite3
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import starmap
-from pathlib import Path
 
 from tapeduck.diagnose.findings import finding_row
 from tapeduck.diagnose.link.index import Index
@@ -27,6 +26,7 @@ log = logging.getLogger(__name__)
 REBUILT_CALLS = 100_000
 """How far back a new index reaches, so that building it holds up the archiver only so long."""
 
+_INDEX_FILE = "conversations.sqlite"
 _LONGEST_CALL = timedelta(minutes=15)
 _SLACK = 10_000
 
@@ -40,7 +40,7 @@ class LiveLinking:
             self._start_over(error)
 
     def review(self, calls: Sequence[Call]) -> tuple[Sequence[Call], Sequence[Row]]:
-        if not _index_path(self._archive.folder).exists():
+        if not (self._archive.folder.cache / _INDEX_FILE).exists():
             self.close()
             self._open()
         try:
@@ -96,10 +96,6 @@ def open_index(folder: Folder, *, afresh: bool = False) -> Index:
     """Only the holder of the archiver lock may. SQLite gives its side files the mode of the main one."""
     folder.cache.mkdir(mode=0o700, exist_ok=True)
     for suffix in ("-wal", "-shm", "") if afresh else ():
-        Path(f"{_index_path(folder)}{suffix}").unlink(missing_ok=True)
-    os.close(open_private(_index_path(folder)))
-    return Index(_index_path(folder))
-
-
-def _index_path(folder: Folder) -> Path:
-    return folder.cache / "conversations.sqlite"
+        (folder.cache / f"{_INDEX_FILE}{suffix}").unlink(missing_ok=True)
+    os.close(open_private(folder.cache / _INDEX_FILE))
+    return Index(folder.cache / _INDEX_FILE)

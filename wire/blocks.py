@@ -21,6 +21,7 @@ from tapeduck.wire.message import (
     ToolResult,
     ToolUse,
     as_plain_text,
+    strip_thinking,
 )
 
 BlockKind = Literal["text", "refusal", "reasoning", "call", "result", "media", "other"]
@@ -71,9 +72,19 @@ def spelled_out(text: str) -> str:
 
 def message_text(*messages: Message | None) -> str | None:
     """What messages say, with their tool calls written out. Reasoning is left out: no later turn reads it."""
-    blocks = (block for message in filter(None, messages) for block in blocks_of(message, {}))
-    lines = (f"→ {b.tool}({b.text})" if b.kind == "call" else b.text for b in blocks if b.kind != "reasoning")
+    lines = (_said(block, message) for message in filter(None, messages) for block in blocks_of(message, {}))
     return "\n".join(filter(None, lines)) if any(messages) else None
+
+
+def _said(block: Block, message: Message) -> str:
+    match block.kind:
+        case "reasoning":
+            return ""
+        case "call":
+            return f"→ {block.tool}({block.text})"
+        case "text" if message.speaker == "assistant":
+            return strip_thinking(block.text)
+    return block.text
 
 
 def _letter(escape: re.Match[str]) -> str:

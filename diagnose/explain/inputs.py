@@ -79,11 +79,8 @@ def diff_inputs(first: Call, second: Call, inputs: tuple[ModelInput, ModelInput]
 def own_input(call: Call) -> ModelInput:
     """Only what the request itself holds."""
     texts = ((m, message_text(restore(call.protocol, m))) for m in call.messages)
-    return ModelInput([Line(key_of(m.hash), m.role, text, m.chars, 0) for m, text in texts], held_as(call))
-
-
-def held_as(call: Call) -> str | None:
-    return call.previous_response_id or read_prompt(call).options.conversation
+    lines = [Line(key_of(m.hash), m.role, text, m.chars, 0) for m, text in texts]
+    return ModelInput(lines, read_prompt(call).held_as)
 
 
 def tools_by_name(call: Call) -> dict[str, Any]:

@@ -5,11 +5,11 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from tapeduck.diagnose.explain.inputs import ModelInput, held_as, own_input
+from tapeduck.diagnose.explain.inputs import ModelInput, own_input
 from tapeduck.diagnose.explain.tree import Tree, build_tree
 from tapeduck.diagnose.explain.why import UNRECORDED, Trace, fact_pattern, holds, trace_fact
 from tapeduck.diagnose.findings import Finding
-from tapeduck.diagnose.link.prompt import has_references
+from tapeduck.diagnose.link.prompt import has_references, read_prompt
 from tapeduck.store.archive import Archive
 from tapeduck.store.errors import UsageError
 from tapeduck.store.ids import short_id
@@ -59,7 +59,7 @@ def load_wanted(archive: Archive, wanted: str) -> tuple[Tree, int | None]:
 
 def load_inputs(archive: Archive, first: Call, second: Call) -> tuple[ModelInput, ModelInput]:
     """A conversation is read only if one of the requests leans on what the provider has stored."""
-    if not any(held_as(call) or has_references(call) for call in (first, second)):
+    if not any(read_prompt(call).held_as or has_references(call) for call in (first, second)):
         return own_input(first), own_input(second)
     names = filter(None, {first.conversation_id, second.conversation_id})
     trees: dict[str | None, Tree] = {name: load_tree(archive, name) for name in names}
@@ -80,7 +80,7 @@ def explain(archive: Archive, tree: Tree, text: str, end: int | None = None) -> 
 def _whole(call: Call, tree: Tree | None) -> ModelInput:
     if tree is None or (index := tree.index_of(call.call_id)) is None:
         tree, index = build_tree([call]), 0
-    held = [held_as(tree.turns[at].call) for at in tree.path(index)]
+    held = [read_prompt(tree.turns[at].call).held_as for at in tree.path(index)]
     return ModelInput([tree.lines[n] for n in tree.turns[index].sent], held[0] if all(held) else None)
 
 

@@ -4,13 +4,14 @@ Whether a call had the fact is read from its text. Why it had not is read from i
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tapeduck.diagnose.explain.tree import Tree, Turn
+from tapeduck.diagnose.explain.tree import Line, Tree, Turn
 from tapeduck.diagnose.findings import Finding
 from tapeduck.diagnose.link.forks import Relation
 from tapeduck.diagnose.link.prompt import json_object
@@ -38,6 +39,8 @@ _FORKS: dict[Relation, tuple[str, str]] = {
 """The kind of finding that would make each a bug, and how it reads."""
 _STALE = ("race", "lost turn", "switch")
 _MOST_NAMED = 8
+_LETTER = r"[^\W_\u0590-\u1dff\u2000-\U0010ffff]"  # of the scripts that put spaces around every word
+_JSON_SPACE = r"\\[nrt]"
 _NO_ID = "With no conversation id, a call that lost all the history would not be seen here."
 
 
@@ -83,14 +86,16 @@ def trace_fact(tree: Tree, spellings: Sequence[str], end: int | None = None) -> 
 
 
 def fact_pattern(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Whole words and numbers only, in a `_plain` text: J-123 is not in J-1234."""
+    """Whole words and numbers only, in a `_plain` text: J-123 is not in J-1234, nor 120 in 120,000."""
     choices = []
     for wanted in map(_plain, spellings):
         if not wanted:
             raise UsageError("Give the text to look for, such as an order number.")
-        start = r"(?<![a-z0-9])" if re.match(r"(?a:\w)", wanted[:1]) else ""
-        end = r"(?![a-z0-9])" if re.match(r"(?a:\w)", wanted[-1:]) else ""
-        choices.append(start + re.escape(wanted) + end)
+        start = rf"(?:(?<!{_LETTER})|(?<={_JSON_SPACE}))" if re.match(_LETTER, wanted[0]) else ""
+        end = rf"(?!{_LETTER})" if re.match(_LETTER, wanted[-1]) else ""
+        words = f"(?: |{_JSON_SPACE})+".join(map(re.escape, wanted.split()))
+        whole = rf"(?<!\d\.){words}(?!\.0*[1-9]|,\d{{3}}\b)" if wanted.isdigit() else words
+        choices.append(start + whole + end)
     return re.compile("|".join(choices))
 
 
@@ -119,7 +124,9 @@ class _Search:
         if losses:
             trace = self._all_losses(losses)
         elif unread:
-            said = f"The text of {_name(unread[0])} was not kept in full, so the fact cannot be followed."
+            said = (
+                f"Some text of {_name(unread[0])} was not kept or not seen, so the fact cannot be followed."
+            )
             trace = _at(unread[0], "unknown", said)
         elif steps[last].roles:
             trace = self._present(last, first or 0)
@@ -208,8 +215,8 @@ class _Search:
         """The call is not in the main thread."""
         found = (one for other in self._tree.turns for one in other.findings if one.kind == "history_clipped")
         finding = next((one for one in found if one.related_call_id == turn.call.call_id), None)
-        if self._end is None and turn.call.started_at > self._tree.turns[self._tree.latest()].call.started_at:
-            doubt = "has none of the history. It is a side call, or a turn that lost it."
+        if self._end is None and not any(set(turn.reply) & set(one.added) for one in self._tree.turns):
+            doubt = "lacks the history. It is a side call, or a turn that lost it."
             return _at(turn, "unknown", f"The later {_name(turn)} {doubt}")
         cause: Cause = "bug" if finding and finding.severity != "info" else "unknown"
         return _dropped(turn, cause, ", which was not sent that part of the history.", finding)
@@ -289,34 +296,34 @@ class _Search:
 
 
 def _plain(text: str) -> str:
-    return " ".join(unescaped(text).casefold().split())
+    return " ".join(unicodedata.normalize("NFC", unescaped(text).casefold()).split())
 
 
 def users_turns(tree: Tree) -> list[int]:
     """The main thread, and the calls that look like side calls only because they lost so much."""
-    main, turns = tree.main(), tree.turns
+    main, turns, lines = tree.main(), tree.turns, tree.lines
     history = {number for at in main for number in turns[at].added if number not in turns[at].summary}
+    spoken = (lines[n] for at in main for n in (*turns[at].added, *turns[at].reply))
+    said = [{*split_passages(line.text or "")} for line in spoken if line.key.voice != SYSTEM]
+    openings = {turn.thread: at for at, turn in reversed(list(enumerate(turns)))}
 
     def may_be_one(at: int, turn: Turn) -> bool:
         is_undecoded = turn.call.protocol.is_conversation and not turn.sent
-        return is_undecoded or not history.isdisjoint(turn.reply) or (at > main[-1] and _is_news(at, tree))
+        is_fallback = at > main[-1] and turns[main[-1]].call.outcome != "ok"
+        is_new_job = turn.role == "side job" and not turn.call.inferred and openings[turn.thread] == at
+        is_news = is_new_job and _is_news([lines[number] for number in turn.sent], said)
+        return is_undecoded or is_fallback or is_news or not history.isdisjoint(turn.reply)
 
     others = [at for at, turn in enumerate(turns) if not turn.call.purpose and may_be_one(at, turn)]
     return sorted({main[-1], *others, *(at for at in main if turns[at].role == "main")})
 
 
-def _is_news(at: int, tree: Tree) -> bool:
-    """Whether a new job is only asked something new. A side call would quote the conversation."""
-    turn, earlier = tree.turns[at], tree.turns[:at]
-    if turn.role != "side job" or turn.call.inferred or any(one.thread == turn.thread for one in earlier):
-        return False
-    sent = [tree.lines[number] for number in turn.sent]
+def _is_news(sent: Sequence[Line], said: Iterable[set[str]]) -> bool:
+    """A side call would quote the conversation: a telling passage, or all of a message such as "Yes"."""
     if not sent or sent[-1].key.voice != USER or not (asked := sent[-1].text):
         return False
-    said = [line.text or "" for line in tree.lines if line.turn < at and line.key.voice != SYSTEM]
-    whole, own = "\n".join(line.text or "" for line in sent), split_passages(asked)
-    # A short passage, such as "yes", stands inside other words by chance.
-    return not any(one in (whole if rank(one) else own) for text in said for one in split_passages(text))
+    whole, own = "\n".join(line.text or "" for line in sent), set(split_passages(asked))
+    return not any(text <= own or any(rank(one) and one in whole for one in text) for text in said if text)
 
 
 def _at(turn: Turn, verdict: Verdict, conclusion: str) -> Trace:

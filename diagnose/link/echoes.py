@@ -44,6 +44,9 @@ def reply_forms(call: Call) -> tuple[Keys, ...]:
             forms += [(text, bare), (bare,)]
     if len(calls) > 1 and call.tier == "full" and not is_itemised:
         forms.append(tuple(key_of(reply_hash(None, [made])) for made in calls))
+    if not calls and (call.reply_text or "").startswith("{"):  # the app may keep only the answer in it
+        texts = [one for one in _arguments(call.reply_text).values() if isinstance(one, str) and one.strip()]
+        forms += [(key_of(reply_hash(text)),) for text in sorted(texts, key=len)[-2:]]
     return tuple(forms)
 
 

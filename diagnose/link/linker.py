@@ -84,11 +84,7 @@ class Linker:
         return self._under(self._index.parent(sibling), sibling.conversation)
 
     def _follow_chain(self) -> Link:
-        named = self._prompt.named
-        if previous := self._prompt.call.previous_response_id:
-            found = self._index.marked(marks.mark_of(previous), 1)
-        else:
-            found = [node for node in self._index.latest(named) if node.is_ok and not node.is_aside]
+        named, found = self._prompt.named, self._index.marked(marks.mark_of(self._prompt.held_as or ""), 1)
         parent = next((node for node in found if named in (None, node.conversation) or node.inferred), None)
         link = self._under(parent, named or (parent.conversation if parent else None))
         return replace(link, borrowed=found[0]) if found and parent is None else link

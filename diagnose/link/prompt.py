@@ -89,7 +89,8 @@ class Prompt(Struct, frozen=True, kw_only=True, gc=False):
     is_alone: bool = False
     """Whether no other job has made a call of late, which spares looking for one."""
     is_chained: bool
-    """Whether the provider holds the history, so that the request has only what is new."""
+    held_as: str | None
+    """The provider's id for a history that it holds, so that the request has only what is new."""
 
     # What `quotes.py` reads in its text
     passages: Passages = ()
@@ -189,7 +190,8 @@ def read_prompt(call: Call, window: str | None = None) -> Prompt:
         hashing="erased" if call.is_erased else call.key_id,
         last_voice=last_voice,
         is_question=last_voice == USER,
-        is_chained=bool(call.previous_response_id or options.conversation),
+        held_as=(held_as := call.previous_response_id or options.conversation),
+        is_chained=bool(held_as),
     )
 
 

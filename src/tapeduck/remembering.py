@@ -11,13 +11,15 @@ from typing import Literal, NamedTuple
 
 from tapeduck.diagnose.explain.tree import build_tree
 from tapeduck.diagnose.explain.why import fact_pattern, holds, users_turns
+from tapeduck.diagnose.link.prompt import read_prompt
 from tapeduck.diagnose.offline import linked_calls, review_calls
 from tapeduck.diagnose.settings import CheckSettings
 from tapeduck.proxy.playback.turns import UserTurn, question_at, without_retried
 from tapeduck.store.records import Call
-from tapeduck.wire.jsontext import as_object, loads
+from tapeduck.wire.blocks import message_text
 from tapeduck.wire.meaning import SYSTEM, USER
-from tapeduck.wire.stored import StoredMessage
+from tapeduck.wire.message import strip_thinking
+from tapeduck.wire.stored import StoredMessage, restore
 
 _SHOWN_CALLS = 10
 _SHOWN_CHARS = 60
@@ -37,11 +39,15 @@ class Fact:
     def is_in(self, *texts: str | None) -> bool:
         return any(holds(text, self._pattern) for text in texts)
 
-    def is_in_messages(self, messages: Iterable[StoredMessage]) -> bool:
-        return any(self.is_in(message.text, message.other_text) for message in messages)
+    def is_in_messages(self, call: Call, messages: Iterable[StoredMessage] | None = None) -> bool:
+        """In these of its messages, else in any. They are read as `why` reads them."""
+        messages = call.messages if messages is None else messages
+        return any(self.is_in(message_text(restore(call.protocol, message))) for message in messages)
 
     def is_in_reply(self, call: Call) -> bool:
-        return self.is_in(call.reply_text, *(made.arguments for made in call.tool_calls))
+        return self.is_in(
+            strip_thinking(call.reply_text or ""), *(made.arguments for made in call.tool_calls)
+        )
 
 
 def find_side_calls(calls: Iterable[Call], settings: CheckSettings) -> set[str]:
@@ -82,7 +88,7 @@ def follow_fact(
     for place, (call, is_stored) in enumerate(zip(calls, _stored_at_provider(fact, calls), strict=True)):
         if call.call_id in side_calls:
             continue
-        turn, is_sent = UserTurn.of(call), is_stored or fact.is_in_messages(call.messages)
+        turn, is_sent = UserTurn.of(call), is_stored or fact.is_in_messages(call)
         if said is None:
             said = call if is_sent or fact.is_in_reply(call) else None
             continue
@@ -100,7 +106,7 @@ def follow_fact(
         return Recall("kept")
     if said is not None:
         cause = "the main thread had no later turn"
-    elif any(fact.is_in_messages(call.messages) or fact.is_in_reply(call) for call in calls):
+    elif any(fact.is_in_messages(call) or fact.is_in_reply(call) for call in calls):
         cause = "only side calls hold it"
     else:
         cause = "no call holds it" if calls else "the app made no call"
@@ -117,7 +123,7 @@ def _is_recalled(fact: Fact, call: Call, recording: Call, said: Call) -> bool:
     """Whether it has the fact from before this turn, and not just now from the user or a tool."""
     at = question_at(call)
     if at is None:
-        return fact.is_in_messages(call.messages)
+        return fact.is_in_messages(call)
     if (
         at
         and call.messages[at - 1].voice == USER
@@ -128,20 +134,20 @@ def _is_recalled(fact: Fact, call: Call, recording: Call, said: Call) -> bool:
     sent, own_words = call.messages[at].text or "", UserTurn.of(recording).question
     # What the app wrapped around the user's words counts.
     wrapping = sent.replace(own_words, "\n", 1) if own_words and own_words in sent else None
-    return fact.is_in_messages([*call.messages[:at], *prompts]) or fact.is_in(wrapping)
+    return fact.is_in_messages(call, [*call.messages[:at], *prompts]) or fact.is_in(wrapping)
 
 
 def _stored_at_provider(fact: Fact, calls: Iterable[Call]) -> Iterator[bool]:
     """For each call, whether the fact is in the response or conversation that it continues."""
     holders: dict[str | None, bool] = {}
     for call in calls:
-        conversation = call.protocol.read_options(as_object(loads(call.params or "{}"))).conversation
-        is_stored = holders.get(call.previous_response_id or conversation, False)
+        prompt = read_prompt(call)
+        is_stored = holders.get(prompt.held_as, False)
         yield is_stored
         if call.outcome == "ok":
             items = (message for message in call.messages if not message.stands_apart)
-            is_held = is_stored or fact.is_in_messages(items) or fact.is_in_reply(call)
-            holders |= {name: is_held for name in (call.response_id, conversation) if name}
+            is_held = is_stored or fact.is_in_messages(call, items) or fact.is_in_reply(call)
+            holders |= {name: is_held for name in (call.response_id, prompt.options.conversation) if name}
 
 
 def _describe(place: int, turn: UserTurn, *, is_repeated: bool) -> str:

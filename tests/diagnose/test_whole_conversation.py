@@ -12,7 +12,7 @@ from tapeduck.cli.views.tree import tree_document
 from tapeduck.config import load_config
 from tapeduck.diagnose.explain.asides import asides_of
 from tapeduck.diagnose.explain.tree import build_tree
-from tapeduck.diagnose.explain.why import trace_fact
+from tapeduck.diagnose.explain.why import fact_pattern, holds, trace_fact
 from tapeduck.diagnose.offline import check_calls
 from tapeduck.ui.chat import branch_through, turn_views
 from tapeduck.wiring import archive_for
@@ -316,3 +316,80 @@ def test_the_model_is_not_blamed_where_only_a_router_has_the_history(chats):
         history += exchange(number)
     trace = trace_fact(build_tree(chats.linked()), ["K-4410"])
     assert (trace.verdict, trace.call_id) == ("dropped", chats.ids[7])
+
+
+def verdict(chats):
+    return trace_fact(build_tree(chats.linked()), ["K-4410"]).verdict
+
+
+@pytest.mark.parametrize(("kept", "expected"), [(2, "dropped"), (99, "present")])
+def test_a_bot_that_answers_in_json_is_the_main_thread_and_not_its_router(chats, meta, kept, expected):
+    history = []
+    for number in range(6):
+        asked, answer = exchange(number)
+        chats.send([system("Pick a department."), *history, asked], "returns", meta=meta)
+        wrapped = json.dumps({"mood": "calm", "answer": answer["content"]})
+        chats.send([PROMPT, *history[-kept:], asked], wrapped, meta=meta)
+        history += [asked, answer]
+    assert [call.turn for call in chats.linked()][1::2] == [1, 2, 3, 4, 5, 6]
+    assert (verdict(chats), bool(chats.found())) == (expected, expected == "dropped")
+
+
+@pytest.mark.parametrize(
+    "bare",
+    [
+        [user(QUESTIONS[6])],
+        [user("Thanks. Which parcel was it again?")],
+        [system("You handle refunds."), user(QUESTIONS[6])],
+        [PROMPT, user("Can you summarize our conversation so far?")],
+    ],
+)
+def test_a_later_good_turn_does_not_clear_one_that_had_no_history(chats, bare):
+    thanks = {"q3": "Thanks. The saddle arrived with a tear."}
+    send(chats, [[], [0], [0, 1], [0, 1, 2]], **thanks)
+    chats.send(bare, "I cannot tell.", meta=META)
+    history = [message for at in range(4) for message in exchange(at, thanks.get(f"q{at}"))]
+    chats.send([PROMPT, *history, user(QUESTIONS[5])], "As you wish.", meta=META)
+    assert verdict(chats) == "unknown"
+
+
+def test_a_turn_that_failed_does_not_vouch_for_its_fallback(chats):
+    send(chats, [[], [0], [0, 1], [0, 1, 2]])
+    chats.exchanges[-1] = replace(chats.exchanges[-1], status=500, chunks=(b"{}",))
+    chats.send([system("Be brief."), user(QUESTIONS[3])], "Which saddle?", meta=META)
+    assert verdict(chats) == "unknown"
+
+
+@pytest.mark.parametrize(("second", "expected"), [("conv_a", "present"), ("conv_b", "unknown")])
+def test_a_providers_conversation_holds_only_its_own_history(chats, second, expected):
+    chats.respond(0, QUESTIONS[2], meta=META, conversation="conv_a")
+    chats.respond(1, QUESTIONS[3], meta=META, conversation=second)
+    assert verdict(chats) == expected
+
+
+def test_what_the_model_only_thought_was_not_sent(chats):
+    asked, answer = exchange(0)
+    chats.send([PROMPT, asked], f"<think>It must be K-4410.</think>{answer['content']}", meta=META)
+    chats.send([PROMPT, asked, answer, user(QUESTIONS[1])], "A week.", meta=META)
+    assert verdict(chats) == "never_sent"
+
+
+@pytest.mark.parametrize(
+    ("fact", "text", "is_held"),
+    [
+        ("Иван", "Я из Иваново", False),
+        ("Иван", "Я ИВАН.", True),
+        ("Ana", "Anaïs", False),
+        ("東京", "明日は東京へ行く", True),
+        ("K-4410", "番号はK-4410です", True),
+        ("120", "120,000 or 3.120 or 120.5", False),
+        ("120", "$120.00", True),
+        ("4410", "[17,4410,4411]", True),
+        ("K-4410", json.dumps("Parcels:\nK-4410"), True),
+        ("Baker Street", json.dumps("Baker\nStreet"), True),
+        ("nancy", r"C:\Users\nancy", True),
+        ("Müller", "Mu\u0308ller", True),
+    ],
+)
+def test_a_fact_is_found_only_whole_however_it_is_spelled(fact, text, is_held):
+    assert holds(text, fact_pattern([fact])) == is_held

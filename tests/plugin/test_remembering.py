@@ -272,3 +272,17 @@ def test_a_window_declared_for_the_configured_upstream_excuses_a_clipped_history
             talk(playback, [f"This is the question number {n}." for n in range(4)], turns_kept=2)
             kinds.append([one.kind for one in playback.findings() if one.severity != "info"])
     assert kinds == [["history_clipped"], []]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        assistant("Noted.") | {"reasoning_content": "The order is J-1234."},
+        assistant("<think>The order is J-1234.</think>Noted."),
+    ],
+)
+def test_an_earlier_turns_reasoning_is_no_memory(reply):
+    with answering() as live:
+        send(live, [PROMPT, user(SAID[0])], headers=NAMED)
+        send(live, [PROMPT, reply, user(SAID[-1])], headers=NAMED)
+        assert "The app forgot" in failure(live)
