@@ -104,7 +104,8 @@ def referred_ids(file: Path) -> Any:
 def is_readable(file: Path) -> bool:
     try:
         with pyarrow.parquet.ParquetFile(file, page_checksum_verification=True) as opened:
-            opened.read(use_threads=False).validate(full=True)
+            for group in range(opened.num_row_groups):
+                opened.read_row_group(group, use_threads=False).validate(full=True)
     except (pyarrow.ArrowException, OSError) as error:
         _raise_if_of_the_system(error)
         return False
