@@ -124,10 +124,8 @@ class _Search:
         if losses:
             trace = self._all_losses(losses)
         elif unread:
-            said = (
-                f"Some text of {_name(unread[0])} was not kept or not seen, so the fact cannot be followed."
-            )
-            trace = _at(unread[0], "unknown", said)
+            doubt = "was not kept or not seen, so the fact cannot be followed."
+            trace = _at(unread[0], "unknown", f"Some text of {_name(unread[0])} {doubt}")
         elif steps[last].roles:
             trace = self._present(last, first or 0)
         else:

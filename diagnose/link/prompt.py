@@ -88,7 +88,6 @@ class Prompt(Struct, frozen=True, kw_only=True, gc=False):
     is_question: bool
     is_alone: bool = False
     """Whether no other job has made a call of late, which spares looking for one."""
-    is_chained: bool
     held_as: str | None
     """The provider's id for a history that it holds, so that the request has only what is new."""
 
@@ -107,6 +106,10 @@ class Prompt(Struct, frozen=True, kw_only=True, gc=False):
     """Of the new user message, less the history that it quotes."""
     words: bytes = b""
     """A byte for each of the question's last words. Empty if its text was not kept."""
+
+    @property
+    def is_chained(self) -> bool:
+        return bool(self.held_as)
 
     @property
     def answered(self) -> int:
@@ -190,8 +193,7 @@ def read_prompt(call: Call, window: str | None = None) -> Prompt:
         hashing="erased" if call.is_erased else call.key_id,
         last_voice=last_voice,
         is_question=last_voice == USER,
-        held_as=(held_as := call.previous_response_id or options.conversation),
-        is_chained=bool(held_as),
+        held_as=call.previous_response_id or options.conversation,
     )
 
 

@@ -86,8 +86,8 @@ def verify(archive: Archive, on_call: Callable[[], None] = lambda: None) -> Iter
 
 
 def _body_faults(call: Call) -> Iterator[str]:
-    for side in ("request", "response"):
-        if call.tier == "full" and None in (getattr(call, side), getattr(call, f"{side}_sha256")):
-            yield f"has lost its {side}"
+    for part in ("request", "response", "request_sha256", "response_sha256"):
+        if call.tier == "full" and getattr(call, part) is None:
+            yield f"has lost its {part}"
     for side in call.altered_bodies():
         yield f"has a {side} that does not match its hash"
